@@ -1,0 +1,15 @@
+"""The contract between core and a device. A backend imports nothing else from adjoin."""
+
+from adjoin.backend.base import Backend, Memory, Reduction, Run
+from adjoin.backend.cache import DiskCache
+from adjoin.backend.expr import COMPARISONS, MATH, REDUCTIONS, Expr, call, cast, const, identity, rewrite, walk
+from adjoin.backend.kernel import ALIGNMENT, Access, Kernel, Scatter, Store
+from adjoin.backend.program import Buffer, External, Operand, Program, Ref, Step, Strides, Work
+from adjoin.core import dtypes
+from adjoin.core.dtypes import DType
+
+__all__ = [
+    "ALIGNMENT", "COMPARISONS", "MATH", "REDUCTIONS", "Access", "Backend", "Buffer", "DType", "DiskCache",
+    "Expr", "External", "Kernel", "Memory", "Operand", "Program", "Reduction", "Ref", "Run", "Scatter",
+    "Step", "Store", "Strides", "Work", "call", "cast", "const", "dtypes", "identity", "rewrite", "walk",
+]  # fmt: skip

@@ -1,0 +1,104 @@
+"""What a backend implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adjoin.backend.program import Buffer, External, Operand, Program
+from adjoin.core import dtypes
+
+Run = Callable[[Sequence[Buffer]], None]
+
+
+class Memory(NamedTuple):
+    """Bytes in use now, the most ever in use, and bytes kept for reuse."""
+
+    used: int
+    peak: int
+    cached: int
+
+
+class Reduction(NamedTuple):
+    """The outline of a reduction, for `Backend.split`."""
+
+    results: int
+    length: int
+    """The number of terms in each result."""
+    contiguous: bool
+    """Whether the terms of one result are neighbours in memory."""
+    product: bool
+    """Whether it is a `dot`."""
+
+
+class Backend(ABC):
+    """One device. A plug-in names its subclass in the entry-point group `adjoin.backends`.
+
+    The constructor raises if the device cannot be used, with the reason and the fix. Any thread may call
+    any method, and work takes effect in the order of the calls.
+    """
+
+    dtypes: frozenset[dtypes.DType] = frozenset(dtypes.ALL)
+    speed: int = 0
+    """`aj.device("auto")` takes the highest. The CPU has 10."""
+    max_buffers: int = 32
+    """The most buffers that fusion may give to one kernel."""
+    arena_slack: int = 0
+    """Bytes that a compiled program may take before it reuses memory. Reuse puts steps in order, so a
+    backend that overlaps independent steps wants some."""
+
+    def __init__(self, index: int = 0) -> None:
+        self.index = index
+
+    @abstractmethod
+    def allocate(self, size: int) -> Buffer:
+        """`size` bytes, which may be 0, aligned to at least 16. Raises MemoryError if there is no room."""
+
+    @abstractmethod
+    def offset(self, buffer: Buffer, start: int) -> Buffer:
+        """The memory of `buffer` from byte `start` on. It keeps `buffer` alive."""
+
+    @abstractmethod
+    def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
+        """Copies `data` to the start of `buffer`. The caller may change `data` as soon as this returns."""
+
+    @abstractmethod
+    def download(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
+        """Fills `data` from the start of `buffer`, after all earlier work."""
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for all earlier work."""
+
+    @abstractmethod
+    def memory(self) -> Memory:
+        """What `allocate` has handed out."""
+
+    @abstractmethod
+    def link(self, program: Program, fixed: Mapping[int, Buffer]) -> Run:
+        """Compiles `program`, and returns the function that runs it.
+
+        `fixed` holds the slots that are the same in every run. The function gets the buffers of the other
+        slots, in order. Nothing may run before it is called. A generic program may be run by several
+        threads at once; any other by one at a time.
+        """
+
+    def claim(
+        self, op: str, inputs: Sequence[Operand], outputs: Sequence[Operand], attrs: Mapping[str, Any]
+    ) -> External | None:
+        """A fast path for one use of a composite op, or None to have it run by its definition.
+
+        No operand is empty. The strides of `outputs` are contiguous, and only a suggestion. Ops with
+        float32 products have the attribute `tf32`, which says whether the user allows that precision.
+        """
+        return None
+
+    def split(self, reduction: Reduction) -> int:
+        """Into about how many parts to cut a reduction, so that there are enough parallel points.
+
+        Above 1, core makes one kernel for the parts and another that combines them. The answer must not
+        depend on the number of threads.
+        """
+        return 1

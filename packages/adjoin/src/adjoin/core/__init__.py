@@ -1,0 +1,1 @@
+"""Tensors, devices, dispatch and automatic differentiation."""

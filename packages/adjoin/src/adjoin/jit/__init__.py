@@ -1,0 +1,1 @@
+"""`aj.compile`: tracing user code, and knowing when a trace still holds."""

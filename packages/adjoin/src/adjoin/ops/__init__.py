@@ -1,0 +1,1 @@
+"""Every op: its checks, its meaning and its derivative, side by side."""
