@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adjoin.backend.program import Buffer, External, Operand, Program
-from adjoin.core import dtypes
+from adjoin.core.dtypes import ALL, DType
 
 Run = Callable[[Sequence[Buffer]], None]
 
@@ -40,7 +40,7 @@ class Backend(ABC):
     any method, and work takes effect in the order of the calls.
     """
 
-    dtypes: frozenset[dtypes.DType] = frozenset(dtypes.ALL)
+    dtypes: frozenset[DType] = frozenset(ALL)
     speed: int = 0
     """`aj.device("auto")` takes the highest. The CPU has 10."""
     max_buffers: int = 32
