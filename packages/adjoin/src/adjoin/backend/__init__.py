@@ -1,5 +1,6 @@
 """The contract between core and a device. A backend imports nothing else from adjoin."""
 
+from adjoin.backend.approx import approximate
 from adjoin.backend.base import Backend, Memory, Reduction, Run
 from adjoin.backend.cache import DiskCache
 from adjoin.backend.expr import COMPARISONS, MATH, REDUCTIONS, Expr, call, cast, const, identity, rewrite, walk
@@ -11,5 +12,6 @@ from adjoin.core.dtypes import DType
 __all__ = [
     "ALIGNMENT", "COMPARISONS", "MATH", "REDUCTIONS", "Access", "Backend", "Buffer", "DType", "DiskCache",
     "Expr", "External", "Kernel", "Memory", "Operand", "Program", "Reduction", "Ref", "Run", "Scatter",
-    "Step", "Store", "Strides", "Work", "call", "cast", "const", "dtypes", "identity", "rewrite", "walk",
+    "Step", "Store", "Strides", "Work", "approximate", "call", "cast", "const", "dtypes", "identity",
+    "rewrite", "walk",
 ]  # fmt: skip

@@ -1,0 +1,258 @@
+"""Transcendental functions spelled out in plain ops, for devices that have no vector math library.
+
+Each is right to a few ulp over the whole range, with denormals, infinities and NaN, and has no branch.
+They need no fused multiply-add, though one makes them faster.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+from adjoin.backend.expr import Expr, call, cast, const
+from adjoin.core import dtypes
+from adjoin.core.dtypes import DType
+
+
+class _Term:
+    """An expression with Python's operators. Numbers take its dtype."""
+
+    def __init__(self, expr: Expr) -> None:
+        self.expr, self.dtype = expr, expr.dtype
+
+    def like(self, value: "_Operand") -> "_Term":
+        return value if isinstance(value, _Term) else _Term(const(value, self.dtype))
+
+    def op(self, name: str, *others: "_Operand") -> "_Term":
+        return _Term(call(name, self.expr, *(self.like(other).expr for other in others)))
+
+    def to(self, dtype: DType) -> "_Term":
+        return _Term(cast(self.expr, dtype))
+
+    def view(self, dtype: DType) -> "_Term":
+        return _Term(Expr("bitcast", dtype, (self.expr,)))
+
+    def unless(self, condition: "_Term", value: "_Operand") -> "_Term":
+        """`value` where `condition` holds, and this term elsewhere."""
+        return _Term(call("where", condition.expr, self.like(value).expr, self.expr))
+
+    def __add__(self, other: "_Operand") -> "_Term":
+        return self.op("add", other)
+
+    def __sub__(self, other: "_Operand") -> "_Term":
+        return self.op("sub", other)
+
+    def __mul__(self, other: "_Operand") -> "_Term":
+        return self.op("mul", other)
+
+    def __truediv__(self, other: "_Operand") -> "_Term":
+        return self.op("div", other)
+
+    def __lt__(self, other: "_Operand") -> "_Term":
+        return self.op("lt", other)
+
+    def __gt__(self, other: "_Operand") -> "_Term":
+        return self.like(other) < self
+
+    def __and__(self, other: "_Term") -> "_Term":
+        return self.op("and", other)
+
+    def __or__(self, other: "_Term") -> "_Term":
+        return self.op("or", other)
+
+    def __abs__(self) -> "_Term":
+        return self.op("abs")
+
+
+_Operand = _Term | float
+
+
+class _Format(NamedTuple):
+    integer: DType
+    fraction_bits: int
+    bias: int
+    ln2: tuple[float, float]
+    """Two parts, the first so short that its product with an exponent is exact."""
+    exp_range: tuple[float, float]
+    """Below it `exp` is 0, above it infinite."""
+    exp_series: Sequence[float]
+    """`(exp(r) - 1 - r) / r**2` for `|r| <= ln(2) / 2`."""
+    log_terms: int
+
+
+_FORMATS = {
+    dtypes.float32: _Format(
+        dtypes.int32, 23, 127, (0.693359375, math.log(2) - 0.693359375), (-104, 89),
+        (0.500000006, 0.166665429, 0.0416662816, 0.0083666016, 0.00139464811), 4,
+    ),
+    dtypes.float64: _Format(
+        dtypes.int64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10), (-746, 710),
+        [1 / math.factorial(n) for n in range(2, 14)], 10,
+    ),
+}  # fmt: skip
+
+# Minimax fits: erf(x) / x - 1 in x**2 up to 1, and log(erfc(x)) in x - 1 from there to 4.
+_ERF_NEAR = 0.128379166, -0.376126271, 0.112836002, -0.0268544446, 5.18953545e-3, -8.02084227e-4, 7.889123e-5
+_ERF_FAR = -1.84960556, -2.63896284, -0.843167139, -0.0413041225, 9.56705709e-3, -1.60284867e-3, 1.3316269e-4
+
+
+def _polynomial(x: _Term, coefficients: Sequence[float]) -> _Term:
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _split_exp(x: _Term, offset: int) -> tuple[_Term, _Term]:
+    """`r` and `k` with `x = r + n * ln(2)`, where the low bits of the integer `k` hold `n + offset`."""
+    form = _FORMATS[x.dtype]
+    rounder = 1.5 * 2**form.fraction_bits + offset  # so large that adding it rounds to an integer
+    shifted = x * math.log2(math.e) + rounder
+    n = shifted - rounder
+    return n * -form.ln2[1] + (n * -form.ln2[0] + x), shifted.view(form.integer)
+
+
+def _exp(x: _Term) -> _Term:
+    form = _FORMATS[x.dtype]
+    vanishes = x < form.exp_range[0]  # kept out of the products: underflow is slow on some processors
+    r, k = _split_exp(x.op("min", form.exp_range[1]).unless(vanishes, 0), 2 * form.bias)
+    # 2**n as two factors, since it may itself be denormal or too large.
+    first = k.op("shr", 1).op("shl", form.fraction_bits)
+    second = k.op("shl", form.fraction_bits) - first
+    result = _polynomial(r, (1, 1, *form.exp_series)) * first.view(x.dtype) * second.view(x.dtype)
+    return result.unless(vanishes, 0)
+
+
+def _moderate_expm1(x: _Term) -> _Term:
+    """For `|x|` up to 80."""
+    form = _FORMATS[x.dtype]
+    r, k = _split_exp(x, form.bias)
+    scale = k.op("shl", form.fraction_bits).view(x.dtype)
+    return scale * (r * r * _polynomial(r, form.exp_series) + r) + (scale - 1)
+
+
+def _expm1(x: _Term) -> _Term:
+    return _moderate_expm1(x).unless(abs(x) > 40, _exp(x) - 1).op("copysign", x)
+
+
+def _tanh(x: _Term) -> _Term:
+    t = _moderate_expm1(abs(x).op("min", 20) * 2)
+    return (t / (t + 2)).op("copysign", x)
+
+
+def _split_log(x: _Term) -> tuple[_Term, _Term]:
+    """`n` and `log(m)` with `x = m * 2**n` and `m` near 1. Special values pass through `log(m)`."""
+    form = _FORMATS[x.dtype]
+    denormal = x < 2.0 ** (1 - form.bias)
+    bits = x.unless(denormal, x * 2**form.fraction_bits).view(form.integer)
+    exponent = (bits - x.like(math.sqrt(0.5)).view(form.integer)).op("shr", form.fraction_bits)
+    f = (bits - exponent.op("shl", form.fraction_bits)).view(x.dtype) - 1
+    n = exponent.to(dtypes.int32).to(x.dtype)
+    # log(1 + f) = 2 atanh(s), arranged so that the exact f comes first.
+    s = f / (f + 2)
+    series = _polynomial(s * s, [2 / (2 * i + 3) for i in range(form.log_terms)])
+    log = f + s * (s * s * series - f)
+    special = x.unless(x < 0, math.nan).unless(x.op("eq", 0), -math.inf)
+    return n.unless(denormal, n - form.fraction_bits), special.unless((x > 0) & (x < math.inf), log)
+
+
+def _log(x: _Term) -> _Term:
+    (n, rest), (high, low) = _split_log(x), _FORMATS[x.dtype].ln2
+    return n * high + (n * low + rest)
+
+
+def _log2(x: _Term) -> _Term:
+    n, rest = _split_log(x)
+    return rest * math.log2(math.e) + n
+
+
+def _log1p(x: _Term) -> _Term:
+    u = x + 1
+    log = _log(u)
+    rounding = (x - (u - 1)) / u
+    return log.unless(abs(log) < math.inf, log + rounding).op("copysign", x)
+
+
+def _erf(x: _Term) -> _Term:
+    far = x.like(1) - _exp(_polynomial(abs(x).op("min", 4) - 1, _ERF_FAR))
+    return far.op("copysign", x).unless(abs(x) < 1, x * _polynomial(x * x, _ERF_NEAR) + x)
+
+
+# The rest serve float32 alone, and get their accuracy by working in float64.
+
+
+def _inverse_pi_pieces() -> list[float]:
+    """1 / pi, cut into pieces of 28 bits: each times a float32 is exact in float64."""
+
+    def arctan(inverse: int) -> Fraction:
+        return sum((Fraction((-1) ** (n // 2), n * inverse**n) for n in range(1, 100, 2)), Fraction())
+
+    bits = int(2**196 / (16 * arctan(5) - 4 * arctan(239)))  # Machin's formula
+    return [math.ldexp(bits >> (196 - end) & (2**28 - 1), -end) for end in range(28, 197, 28)]
+
+
+def _sine(x: _Term, phase: float) -> _Term:
+    """`sin(x + phase * pi)`. Whole periods are dropped exactly, so it holds for any `x`."""
+    turns = x.like(phase)
+    for piece in _inverse_pi_pieces():
+        part = x * (piece / 2)
+        turns = (part - part.op("rint")) * 2 + turns
+    whole = turns.op("rint")
+    r = (turns - whole) * math.pi
+    sine = r * _polynomial(r * r, [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)])
+    return sine.unless(_is_odd(whole), sine.op("neg"))
+
+
+def _is_odd(x: _Term) -> _Term:
+    half = x * 0.5
+    return (half - half.op("floor")).op("eq", 0.5)
+
+
+def _sin(x: _Term) -> _Term:
+    return _sine(x, 0).unless(x.op("eq", 0), x)
+
+
+def _pow(x: _Term, y: _Term) -> _Term:
+    size = _exp(y * _log(abs(x))).unless(abs(x).op("eq", 1) & y.op("eq", y), 1)
+    result = size.unless(_is_odd(y), size.op("copysign", x))
+    undefined = (x < 0) & (x > -math.inf) & (y.op("floor") < y)
+    return result.unless(undefined, math.nan).unless(y.op("eq", 0) | x.op("eq", 1), 1)
+
+
+def _sinh(x: _Term) -> _Term:
+    t = _expm1(abs(x).op("min", 100))
+    return ((t + t / (t + 1)) * 0.5).op("copysign", x)
+
+
+def _cosh(x: _Term) -> _Term:
+    t = _exp(abs(x))
+    return (t + x.like(1) / t) * 0.5
+
+
+_DIRECT: dict[str, Callable[[_Term], _Term]] = {
+    "exp": _exp, "expm1": _expm1, "tanh": _tanh, "log": _log, "log2": _log2, "log1p": _log1p,
+}  # fmt: skip
+_WIDENED: dict[str, Callable[..., _Term]] = {
+    "sin": _sin,
+    "cos": lambda x: _sine(x, 0.5),
+    "tan": lambda x: _sin(x) / _sine(x, 0.5),
+    "log10": lambda x: _log(x) * math.log10(math.e),
+    "pow": _pow,
+    "sinh": _sinh,
+    "cosh": _cosh,
+}
+
+
+def approximate(node: Expr) -> Expr | None:
+    """A rule for `rewrite`: `node` in plain ops if it is a function known here, else None.
+
+    `exp`, `expm1`, `tanh`, `log`, `log2`, `log1p` and float32's `erf` stay in their own width. float32's
+    `sin`, `cos`, `tan`, `log10`, `pow`, `sinh` and `cosh` use float64.
+    """
+    if node.op in _DIRECT:
+        return _DIRECT[node.op](_Term(node.args[0])).expr
+    if node.dtype is dtypes.float32 and node.op == "erf":
+        return _erf(_Term(node.args[0])).expr
+    if node.dtype is dtypes.float32 and node.op in _WIDENED:
+        return _WIDENED[node.op](*(_Term(arg).to(dtypes.float64) for arg in node.args)).to(node.dtype).expr
+    return None
