@@ -1,0 +1,114 @@
+"""The device `cpu`."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adjoin.backend import (
+    Backend,
+    External,
+    Kernel,
+    Memory,
+    Program,
+    Reduction,
+    Ref,
+    Run,
+    Scatter,
+    Step,
+    dtypes,
+)
+from adjoin_cpu import schedule
+from adjoin_cpu.codegen import generate
+from adjoin_cpu.cores import thread_count
+from adjoin_cpu.jit import Jit, jit_for
+from adjoin_cpu.layout import rebased
+from adjoin_cpu.memory import Allocator, Buffer, View
+from adjoin_cpu.pool import NativeStep, Pool
+from adjoin_cpu.target import choose
+
+
+@lru_cache(maxsize=4096)
+def _compile(work: Kernel | Scatter, jit: Jit, generic: bool) -> NativeStep:
+    source, arguments, tasks = generate(work, jit.target, generic)
+    return jit.address(source), tasks, [jit.address(a) if isinstance(a, str) else a for a in arguments]
+
+
+class CpuBackend(Backend):
+    """`target` and `threads` take the place of `$ADJOIN_CPU_TARGET` and `$ADJOIN_THREADS`."""
+
+    speed = 10
+
+    def __init__(self, index: int = 0, *, target: str | None = None, threads: int | None = None) -> None:
+        if index != 0:
+            raise ValueError(f"there is no cpu:{index}; the one device cpu uses all cores")
+        super().__init__(index)
+        self.jit = jit_for(choose(target))
+        self.pool = Pool(self.jit, threads or thread_count())
+        self.allocator = Allocator()
+        if not self.jit.target.float16:
+            self.dtypes -= {dtypes.float16}
+
+    def allocate(self, size: int) -> Buffer:
+        return self.allocator.allocate(size)
+
+    def offset(self, buffer: Buffer, start: int) -> Buffer:
+        return View(buffer, start)
+
+    def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
+        buffer.data[: len(data)] = data
+
+    def download(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
+        data[:] = buffer.data[: len(data)]
+
+    def synchronize(self) -> None:
+        """Work is done by the time that its call returns."""
+
+    def memory(self) -> Memory:
+        return self.allocator.memory()
+
+    def split(self, reduction: Reduction) -> int:
+        return schedule.split(reduction)
+
+    def link(self, program: Program, fixed: Mapping[int, Buffer]) -> Run:
+        fixed = dict(fixed)
+        free = [slot for slot in range(len(program.sizes)) if slot not in fixed]
+        given = {slot: index for index, slot in enumerate(free)}
+        parts: list[Run] = []
+        for external, steps in groupby(program.steps, lambda step: isinstance(step.work, External)):
+            if external:
+                parts += [_external(step, given, fixed) for step in steps]
+            else:
+                native = [self._native(step, given, fixed, program.generic) for step in steps]
+                parts.append(self.pool.prepare(native, len(given), list(fixed.values())))
+        if len(parts) == 1:
+            return parts[0]
+
+        def run(buffers: Sequence[Buffer]) -> None:
+            for part in parts:
+                part(buffers)
+
+        return run
+
+    def _native(
+        self, step: Step, given: Mapping[int, int], fixed: Mapping[int, Buffer], generic: bool
+    ) -> NativeStep:
+        work, starts = rebased(step.work) if isinstance(step.work, Kernel) else (step.work, [0, 0, 0])
+        kernel, tasks, arguments = _compile(work, self.jit, generic)
+        places: list[int] = []
+        for (slot, offset), start in zip(step.buffers, starts):
+            index, base = (0, fixed[slot].address) if slot in fixed else (1 + given[slot], 0)
+            places += index, base + offset + start
+        return kernel, tasks, [*places, *arguments]
+
+
+def _external(step: Step, given: Mapping[int, int], fixed: Mapping[int, Buffer]) -> Run:
+    assert isinstance(step.work, External)
+    call = step.work.call
+
+    def find(ref: Ref, buffers: Sequence[Buffer]) -> Buffer:
+        return View(fixed[ref.slot] if ref.slot in fixed else buffers[given[ref.slot]], ref.offset)
+
+    return lambda buffers: call(*(find(ref, buffers) for ref in step.buffers))

@@ -1,0 +1,21 @@
+"""Chooses the generator for each kind of work."""
+
+from adjoin.backend import Kernel, Scatter
+from adjoin_cpu.launch import Launch
+from adjoin_cpu.loops import as_loops, loops_launch
+from adjoin_cpu.product import best_product
+from adjoin_cpu.scatter import scatter_launch
+from adjoin_cpu.schedule import schedule
+from adjoin_cpu.target import Target
+
+
+def generate(work: Kernel | Scatter, target: Target, generic: bool) -> Launch:
+    if isinstance(work, Scatter):
+        return scatter_launch(work, target, generic)
+    loops = as_loops(work)
+    plan = schedule(loops, target, generic)
+    product = best_product(work, target, generic)
+    # Tiles gain nothing where neither operand is used twice, as in a depthwise convolution.
+    if product and product.cycles < plan.cycles:
+        return product.launch(generic)
+    return loops_launch(loops, plan, target, generic)

@@ -1,0 +1,81 @@
+"""Rearranging a kernel's axes and accesses, without changing what it computes."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from adjoin.backend import Access, Expr, Kernel, Store, const, dtypes, rewrite
+
+
+def accesses(kernel: Kernel) -> list[Access]:
+    return [node.attr for node in kernel.nodes if node.op == "load"] + [s.access for s in kernel.stores]
+
+
+def rewritten(
+    kernel: Kernel, rule: Callable[[Expr], Expr | None], move: Callable[[Access], Access] = lambda a: a
+) -> Kernel:
+    """`kernel` with `move` applied to each access, and `rule` to each node that is not a load."""
+
+    def step(node: Expr) -> Expr | None:
+        return Expr("load", node.dtype, node.args, move(node.attr)) if node.op == "load" else rule(node)
+
+    values = rewrite((store.value for store in kernel.stores), step)
+    return replace(kernel, stores=tuple(Store(move(s.access), v) for s, v in zip(kernel.stores, values)))
+
+
+def rebased(kernel: Kernel) -> tuple[Kernel, list[int]]:
+    """`kernel` with a first offset of 0 in each buffer, and the bytes by which each buffer must move.
+
+    The steps of an unrolled loop then become one kernel.
+    """
+    starts: dict[int, int] = {}
+    for access in accesses(kernel):
+        starts.setdefault(access.buffer, access.offset)
+    if any(starts.values()):
+        kernel = rewritten(kernel, lambda _: None, lambda a: a._replace(offset=a.offset - starts[a.buffer]))
+    return kernel, [starts.get(index, 0) * dtype.itemsize for index, dtype in enumerate(kernel.buffers)]
+
+
+def runs(kernel: Kernel, axes: Sequence[int]) -> list[list[int]]:
+    """`axes` in groups of neighbours that can be walked as one. Axes of one point are left out."""
+    strides = {access.strides for access in accesses(kernel)}
+    named = {node.attr for node in kernel.nodes if node.op == "axis"}
+    groups: list[list[int]] = []
+    for axis in (axis for axis in axes if kernel.shape[axis] > 1):
+        outer = groups[-1][-1] if groups else None
+        if (
+            outer is not None
+            and not named & {outer, axis}
+            and all(each[outer] == each[axis] * kernel.shape[axis] for each in strides)
+        ):
+            groups[-1].append(axis)
+        else:
+            groups.append([axis])
+    return groups
+
+
+def regrouped(kernel: Kernel, parallel: list[list[int]], reduced: list[list[int]]) -> Kernel:
+    """`kernel` with one axis for each of these `runs`."""
+    groups = parallel + reduced
+    if groups == [[axis] for axis in range(len(kernel.shape))]:
+        return kernel
+    renamed = {group[-1]: index for index, group in enumerate(groups)}
+
+    def rename(node: Expr) -> Expr | None:
+        if node.op != "axis":
+            return None
+        return (
+            Expr("axis", node.dtype, attr=renamed[node.attr])
+            if node.attr in renamed
+            else const(0, dtypes.int64)
+        )
+
+    extents = tuple(math.prod(kernel.shape[axis] for axis in group) for group in groups)
+    moved = rewritten(kernel, rename, lambda a: a._replace(strides=tuple(a.strides[old] for old in renamed)))
+    return replace(moved, parallel=extents[: len(parallel)], reduced=extents[len(parallel) :])
+
+
+def merged(kernel: Kernel) -> Kernel:
+    """`kernel` with as few axes as its order of them allows."""
+    axes, split = range(len(kernel.shape)), len(kernel.parallel)
+    return regrouped(kernel, runs(kernel, axes[:split]), runs(kernel, axes[split:]))

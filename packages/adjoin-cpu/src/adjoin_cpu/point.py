@@ -1,0 +1,150 @@
+"""A kernel's expressions, loads and stores at one point of its grid, or at one vector of points."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from adjoin.backend import Access, Expr, Kernel, Store, approximate, dtypes, rewrite, walk
+from adjoin_cpu import vectors
+from adjoin_cpu.arithmetic import apply, cast, from_memory, memory_type, register_type, to_memory
+from adjoin_cpu.ir import Int, Type, Value, times
+from adjoin_cpu.launch import KernelCode
+from adjoin_cpu.layout import rewritten
+from adjoin_cpu.schedule import Schedule
+from adjoin_cpu.vectors import Mask, splat
+
+
+class Place(NamedTuple):
+    """An address, and the bytes that a step along each axis adds to it."""
+
+    origin: Value
+    strides: Sequence[Int]
+
+
+def _contract(node: Expr) -> Expr | None:
+    """Fuses here and not in LLVM, which would also fuse `sub`, and might choose differently in each loop."""
+    if node.op == "add" and node.dtype.is_float:
+        for product, other in (node.args, node.args[::-1]):
+            if product.op == "mul":
+                return Expr("mad", node.dtype, (*product.args, other))
+    return None
+
+
+class Point:
+    """Loops set `position` and `mask`. What does not depend on the innermost of them is hoisted."""
+
+    def __init__(self, code: KernelCode, kernel: Kernel, plan: Schedule) -> None:
+        self.code, self.plan = code, plan
+        self.position: list[Int] = [0] * len(kernel.shape)
+        self.mask: Mask = None
+        self.given: dict[Expr, Value] = {}
+        """Arguments, and the results of reductions."""
+        self.places: dict[Access, Place] = {}
+        """An access that is entered here in advance does not use its buffer."""
+        self._strides: dict[tuple[int, ...], list[Int]] = {}
+        self.kernel = self._lowered(kernel)
+
+    def _lowered(self, kernel: Kernel) -> Kernel:
+        """`kernel` in the ops that `apply` has, with its constants as arguments if it is generic."""
+        if self.code.generic:
+            # Wide unsigned constants serve to mix bits, and LLVM needs them to pick cheap instructions.
+            fixed = dtypes.bool, dtypes.uint32, dtypes.uint64
+            constants = [node for node in kernel.nodes if node.op == "const" and node.dtype not in fixed]
+            arguments = {node: Expr("argument", node.dtype, attr=i) for i, node in enumerate(constants)}
+            self.given = {new: self.code.constant(old, as_argument=True) for old, new in arguments.items()}
+            kernel = rewritten(kernel, arguments.get)
+        values = rewrite(rewrite((store.value for store in kernel.stores), approximate), _contract)
+        return replace(kernel, stores=tuple(Store(s.access, v) for s, v in zip(kernel.stores, values)))
+
+    def evaluate(self, roots: Sequence[Expr]) -> list[Value]:
+        """Each is a scalar, unless it varies along the vector axis."""
+        values = dict(self.given)
+        for node in walk(roots, self.given.__contains__):
+            if node not in values:
+                values[node] = self._value(node, [values[arg] for arg in node.args])
+        return [values[root] for root in roots]
+
+    def store(self, stores: Sequence[Store], values: Sequence[Value]) -> None:
+        for store, value in zip(stores, values):
+            place, value = self.place(store.access), to_memory(value, store.value.dtype)
+            step = self._lane_step(place)
+            if step == 0:
+                self.code.store(value, self.address(place))
+            else:
+                lanes = self._lane_addresses(self.address(place), step, value.type)
+                vectors.write(splat(value, self.plan.lanes), lanes, self.mask)
+
+    def place(self, access: Access) -> Place:
+        if access not in self.places:
+            code, size = self.code, self.kernel.buffers[access.buffer].itemsize
+            if (key := (size, *access.strides)) not in self._strides:
+                self._strides[key] = [
+                    stride * size if stride in (0, 1) else code.number(stride * size)
+                    for stride in access.strides
+                ]
+            origin = code.buffers[access.buffer] + code.number(access.offset * size)
+            self.places[access] = Place(origin, self._strides[key])
+        return self.places[access]
+
+    def address(self, place: Place, position: Sequence[Int] | None = None) -> Value:
+        """Of the first lane. Outer axes are added first, so that their part is hoisted."""
+        address = place.origin
+        for axis in self.plan.order:
+            address += times((position or self.position)[axis], place.strides[axis])
+        return address
+
+    def _value(self, node: Expr, args: list[Value]) -> Value:
+        code = self.code
+        if node.op == "const":
+            return code.constant(node)
+        if node.op == "axis":
+            at = self.position[node.attr]
+            return (
+                vectors.ramp(code, at, 1, self.plan.lanes)
+                if node.attr == self.plan.vector
+                else code.value(at)
+            )
+        if node.op == "load":
+            return from_memory(self._load(memory_type(node.dtype), self.place(node.attr), *args), node.dtype)
+        if node.op == "cast":
+            return cast(args[0], node.args[0].dtype, node.dtype)
+        if node.op == "bitcast":
+            return code.convert("bitcast", args[0], register_type(node.dtype))
+        if node.op in ("quot", "rem") and self.mask and args[1].type.lanes > 1:
+            args[1] = code.select(self.mask, args[1], 1)  # unused lanes must not divide by zero
+        return apply(node.op, node.args[-1].dtype, args)
+
+    def _lane_step(self, place: Place) -> Int:
+        return 0 if self.plan.vector is None else place.strides[self.plan.vector]
+
+    def _lane_addresses(self, first: Value, step: Int, type: Type) -> Value:
+        return first if step == type.size else first + vectors.ramp(self.code, 0, step, self.plan.lanes)
+
+    def _load(self, type: Type, place: Place, index: Value | None = None) -> Value:
+        address, step = self.address(place), self._lane_step(place)
+        if index is not None and index.type.lanes > 1:
+            return self._gather(type, address, step, index * type.size)
+        if index is not None:
+            address += index * type.size
+        if step == 0:
+            return self.code.read(type, address)
+        return vectors.read(type.times(self.plan.lanes), self._lane_addresses(address, step, type), self.mask)
+
+    def _gather(self, type: Type, address: Value, step: Int, offsets: Value) -> Value:
+        """Gathers are slow, and the indices of padding and shifting are mostly consecutive or equal."""
+        code, lanes, mask = self.code, self.plan.lanes, self.mask
+        if step != 0:
+            offsets += vectors.ramp(code, 0, step, lanes)
+        first, vector = vectors.lane(offsets, 0), type.times(lanes)
+        result = code.variable(code.value(0, vector))
+        in_a_row = vectors.all_lanes(offsets.equals(vectors.ramp(code, first, type.size, lanes)), mask)
+        for consecutive in code.cases(in_a_row):
+            if consecutive:
+                result.set(vectors.read(vector, address + first, mask))
+                continue
+            for equal in code.cases(vectors.all_lanes(offsets.equals(splat(first, lanes)), mask)):
+                if equal:
+                    result.set(splat(code.read(type, address + first), lanes))
+                else:
+                    result.set(vectors.read(vector, address + offsets, mask))
+        return result.get()

@@ -1,0 +1,133 @@
+"""How a kernel's loops are laid out, and how work is cut into tasks.
+
+Costs are rough counts of cycles. Nothing here depends on the number of threads, so no result does.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from adjoin.backend import MATH, Access, Kernel, Reduction
+from adjoin_cpu.ir import ceil_div, round_up
+from adjoin_cpu.target import Target
+
+TASK_CYCLES = 4000
+"""Less work than this is not worth handing to another core."""
+MAX_TASKS = 256
+ENOUGH_TASKS = 32
+"""Work is cut this finely even at some cost, so that it spreads over many cores."""
+
+_SINGLE_INSTRUCTIONS = {"sqrt", "floor", "ceil", "trunc", "rint", "copysign"}
+
+
+class Schedule(NamedTuple):
+    order: list[int]
+    """Every axis, from the outermost loop in. The parallel ones come first."""
+    vector: int | None = None
+    """The axis along which lanes lie."""
+    lanes: int = 1
+    staged: Sequence[Access] = ()
+    """Loads that are contiguous along the loop around the vector loop, and are transposed before use."""
+    cycles: float = 0
+
+
+def schedule(kernel: Kernel, target: Target, generic: bool) -> Schedule:
+    """The cheapest way to vectorise `kernel`."""
+    options = [_along(kernel, axis, target, generic) for axis in reversed(range(len(kernel.shape)))]
+    return min(options, key=lambda option: option.cycles, default=Schedule([]))
+
+
+def _along(kernel: Kernel, vector: int, target: Target, generic: bool) -> Schedule:
+    extent, split = kernel.shape[vector], len(kernel.parallel)
+    across, staged = _transposable(kernel, vector)
+    order = sorted(range(len(kernel.shape)), key=lambda axis: (axis >= split, axis == vector, axis == across))
+
+    def memory_cycles(stride: int) -> float:
+        return 1 if stride in (0, 1) else 2 * min(extent, target.lanes) + 4
+
+    # Stores count for a little more, so that a tie goes to contiguous ones.
+    each = 1 + sum(1.5 * memory_cycles(store.access.strides[vector]) for store in kernel.stores)
+    for node in kernel.nodes:
+        if node.op == "load" and node.attr in staged:
+            each += 4
+        elif node.op == "load":
+            indexed = any(vector in kernel.axes[index] for index in node.args)
+            each += memory_cycles(2 if indexed else node.attr.strides[vector])
+        elif node.op != "const":
+            each += 8 if node.op in MATH - _SINGLE_INSTRUCTIONS else 0.4
+    cycles = math.prod(kernel.shape) // extent * ceil_div(extent, target.lanes) * each
+    if vector >= split:
+        cycles += math.prod(kernel.parallel) * len(kernel.reductions) * 10
+    return Schedule(order, vector, _lanes(kernel, vector, target, generic), staged, cycles)
+
+
+def _transposable(kernel: Kernel, vector: int) -> tuple[int | None, list[Access]]:
+    """An axis along which loads that would be gathers are contiguous, and those loads."""
+    if kernel.reduced or any(store.access.strides[vector] != 1 for store in kernel.stores):
+        return None, []
+    loads = [node for node in kernel.nodes if node.op == "load"]
+    indexed = {node.attr for node in loads if node.args}
+    strided = [
+        node.attr for node in loads if node.attr not in indexed and node.attr.strides[vector] not in (0, 1)
+    ]
+    for axis, extent in enumerate(kernel.parallel):
+        found = [access for access in strided if access.strides[axis] == 1]
+        if found and extent > 2:
+            return axis, found
+    return None, []
+
+
+def _lanes(kernel: Kernel, vector: int, target: Target, generic: bool) -> int:
+    """A reduction takes several registers at once, so that it does not wait on one chain of additions."""
+    extent, lanes = kernel.shape[vector], target.lanes
+    if not kernel.reductions or len(kernel.nodes) > 40:
+        return lanes
+    if vector >= len(kernel.parallel):
+        return 2 * lanes if generic or extent >= 8 * lanes else lanes
+    most = 4 if len(kernel.reductions) <= 2 else 2
+    while most > 1 and round_up(extent, most * lanes) > 1.25 * round_up(extent, lanes):
+        most //= 2
+    return most * lanes
+
+
+def even_block(extent: int, most: int, multiple: int = 1) -> int:
+    """The size of equal blocks of about `most` or less that cover `extent`."""
+    return min(extent, round_up(ceil_div(extent, ceil_div(extent, max(most, 1))), multiple))
+
+
+def blocks(extents: Sequence[int], points: int, multiple: int = 1) -> list[int]:
+    """A block of about `points` consecutive points of a grid. The last axis is cut at a `multiple`."""
+    sizes: list[int] = []
+    for extent in reversed(extents):
+        sizes.insert(0, even_block(extent, points, 1 if sizes else multiple))
+        points = points // extent if sizes[0] == extent else 1
+    return sizes
+
+
+def task_blocks(kernel: Kernel, plan: Schedule) -> list[int]:
+    """The size of a task along each parallel axis."""
+    order = plan.order[: len(kernel.parallel)]
+    extents = [kernel.shape[axis] for axis in order]
+    tasks = min(max(int(plan.cycles // TASK_CYCLES), 1), MAX_TASKS)
+    points = ceil_div(math.prod(extents), tasks)
+    if plan.staged:
+        # A tile that stays in the first cache, tall enough to use whole cache lines of its source.
+        width = even_block(extents[-1], 256, plan.lanes)
+        height = even_block(extents[-2], max(4096 // width, 16), 16)
+        sizes = [*blocks(extents[:-2], points // (width * height)), height, width]
+    else:
+        sizes = blocks(extents, points, plan.lanes if plan.vector in order else 1)
+    return [sizes[order.index(axis)] for axis in range(len(order))]
+
+
+def split(reduction: Reduction) -> int:
+    """The parts that give a reduction enough tasks, as long as each is worth the cost of combining it."""
+    results, length = reduction.results, reduction.length
+    if reduction.product:
+        results_in_task, shortest = (2048, 1024)
+    elif reduction.contiguous:
+        results_in_task, shortest = (1, 4096)
+    else:
+        results_in_task, shortest = (64, 64)
+    wanted = ENOUGH_TASKS // ceil_div(results, results_in_task)
+    return max(1, min(wanted, length // shortest, results * length // (8 * TASK_CYCLES)))
