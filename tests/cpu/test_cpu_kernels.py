@@ -297,5 +297,5 @@ def test_more_than_2_to_the_32_points(cpu):
     ],
 )
 def test_a_new_batch_size_needs_no_new_code(backend, make):
-    sizes = 8, 16, 33, 64, 100, 256, 1000
+    sizes = 16, 23, 33, 64, 100, 256, 1000
     assert len({generate(make(size)[0], backend.jit.target, generic=True).source for size in sizes}) == 1

@@ -24,7 +24,6 @@ from adjoin_cpu import schedule
 from adjoin_cpu.codegen import generate
 from adjoin_cpu.cores import thread_count
 from adjoin_cpu.jit import Jit, jit_for
-from adjoin_cpu.layout import rebased
 from adjoin_cpu.memory import Allocator, Buffer, View
 from adjoin_cpu.pool import NativeStep, Pool
 from adjoin_cpu.target import choose
@@ -95,12 +94,11 @@ class CpuBackend(Backend):
     def _native(
         self, step: Step, given: Mapping[int, int], fixed: Mapping[int, Buffer], generic: bool
     ) -> NativeStep:
-        work, starts = rebased(step.work) if isinstance(step.work, Kernel) else (step.work, [0, 0, 0])
-        kernel, tasks, arguments = _compile(work, self.jit, generic)
+        assert not isinstance(step.work, External)
+        kernel, tasks, arguments = _compile(step.work, self.jit, generic)
         places: list[int] = []
-        for (slot, offset), start in zip(step.buffers, starts):
-            index, base = (0, fixed[slot].address) if slot in fixed else (1 + given[slot], 0)
-            places += index, base + offset + start
+        for slot, offset in step.buffers:
+            places += (0, fixed[slot].address + offset) if slot in fixed else (1 + given[slot], offset)
         return kernel, tasks, [*places, *arguments]
 
 

@@ -23,19 +23,6 @@ def rewritten(
     return replace(kernel, stores=tuple(Store(move(s.access), v) for s, v in zip(kernel.stores, values)))
 
 
-def rebased(kernel: Kernel) -> tuple[Kernel, list[int]]:
-    """`kernel` with a first offset of 0 in each buffer, and the bytes by which each buffer must move.
-
-    The steps of an unrolled loop then become one kernel.
-    """
-    starts: dict[int, int] = {}
-    for access in accesses(kernel):
-        starts.setdefault(access.buffer, access.offset)
-    if any(starts.values()):
-        kernel = rewritten(kernel, lambda _: None, lambda a: a._replace(offset=a.offset - starts[a.buffer]))
-    return kernel, [starts.get(index, 0) * dtype.itemsize for index, dtype in enumerate(kernel.buffers)]
-
-
 def runs(kernel: Kernel, axes: Sequence[int]) -> list[list[int]]:
     """`axes` in groups of neighbours that can be walked as one. Axes of one point are left out."""
     strides = {access.strides for access in accesses(kernel)}

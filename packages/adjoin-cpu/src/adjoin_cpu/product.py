@@ -20,6 +20,7 @@ _PANEL_BYTES = 32 << 10
 """A panel is read once for each tile, so it should stay in the first cache."""
 _RESIDENT_BYTES = 512 << 10
 """The panels that a thread keeps should stay in the second."""
+_BLOCK_BYTES = 128 << 10
 _TASK_OVERHEAD = 300
 
 
@@ -110,19 +111,24 @@ class Product:
             and (run % panel == 0 or (run == self.width and run % lanes == 0))
             and (spacing <= panel * size or self.height <= 2 * TILE_ROWS)
         )
-        fitting = _RESIDENT_BYTES // (terms * size) // panel * panel
+        fitting = min(_RESIDENT_BYTES // (terms * size), 1024) // panel * panel
         resident = fitting > 0 and not in_place
+        width = round_up(even_block(self.width, fitting or 1024 // size), panel)
         # Without resident panels each task packs its own, which pays only over many rows.
-        height, width = (16 * TILE_ROWS, min(fitting, 512)) if resident else (48 * TILE_ROWS, 1024 // size)
-        height, width = min(height, self.height), min(width, round_up(self.width, panel))
+        height = (16 if fitting else 48) * TILE_ROWS
+        while fitting and height * width * size > _BLOCK_BYTES:
+            height //= 2
+        height, fewest_rows = min(height, self.height), (4 if fitting or in_place else 12) * TILE_ROWS
         batch = self._size(self.batch)
         while (
             batch * ceil_div(self.height, height) * ceil_div(self.width, width) < ENOUGH_TASKS // 2
             and height * width * terms // (2 * lanes) > 2 * TASK_CYCLES
         ):
-            if width > panel and (2 * width > height or self.height <= self.width):
+            # Threads that share rows of results disturb each other, but those that share columns pack twice.
+            cuts_rows = height > fewest_rows
+            if width > panel and not (cuts_rows and self.height >= min(self.width, terms * 2)):
                 width = round_up(width // 2, panel)
-            elif height > (4 if resident or in_place else 12) * TILE_ROWS:
+            elif cuts_rows:
                 height = round_up(height // 2, TILE_ROWS)
             else:
                 break

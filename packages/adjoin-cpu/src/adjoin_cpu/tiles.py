@@ -18,7 +18,7 @@ from adjoin_cpu.launch import STAGING_START
 from adjoin_cpu.target import Target
 
 TILE_ROWS = 6
-MAX_SIDE = 576
+MAX_SIDE = 1088
 """The most rows or columns in a block."""
 MAX_DEPTH = 512
 """The most terms added in one go."""
@@ -27,7 +27,7 @@ SLACK = 16
 
 # The scratch: which columns are packed, five tables, the results, and the panels of each operand.
 _TABLE_BYTES = (max(MAX_SIDE, MAX_DEPTH) + SLACK) * 8
-RESULTS_START, RESULTS_BYTES = 32 << 10, 480 << 10
+RESULTS_START, RESULTS_BYTES = 64 << 10, 448 << 10
 _RIGHT_START, RIGHT_BYTES = RESULTS_START + RESULTS_BYTES, 768 << 10
 _LEFT_START = _RIGHT_START + RIGHT_BYTES
 LEFT_BYTES = STAGING_START - _LEFT_START
