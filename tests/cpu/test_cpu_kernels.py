@@ -69,7 +69,7 @@ def strided(seed):
 
     def operand():
         axes = [int(each) for each in rng.permutation(rank) if rng.random() < 0.85]
-        step = int(rng.choice([1, 1, 1, 2, -1]))
+        step = int(rng.choice([1, 1, 1, 2, 3, -1]))
         dtype = rng.choice([float32, float32, bfloat16, float64, dtypes.int8, dtypes.bool])
         return cast(b.load([step * stride for stride in b.dense(*axes)], dtype), float32)
 

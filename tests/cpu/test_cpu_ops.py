@@ -72,11 +72,12 @@ def test_exact_ops(cpu, dtype):
     cpu.check(*elementwise(pairs(samples(dtype)), values))
 
 
-@pytest.mark.parametrize("dtype", [dtypes.int8, dtypes.uint32, dtypes.int64], ids=str)
+@pytest.mark.parametrize("dtype", [dtypes.int8, dtypes.int32, dtypes.uint32, dtypes.int64], ids=str)
 def test_division_is_safe_in_unused_lanes(cpu, dtype):
     a, b = load(0, dtype), load(1, dtype)
     values = samples(dtype)
-    cpu.check(*elementwise(pairs(values[values != 0]), [call("quot", a, b), call("rem", a, b)]))
+    for chosen in (values[values != 0], np.arange(1, 100, 7, dtype.numpy)):
+        cpu.check(*elementwise(pairs(chosen), [call("quot", a, b), call("rem", a, b)]))
 
 
 @pytest.mark.parametrize("source", dtypes.ALL, ids=str)

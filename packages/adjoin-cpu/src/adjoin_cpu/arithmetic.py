@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from adjoin.backend import COMPARISONS, DType, dtypes
 from adjoin_cpu.ir import BOOL, DOUBLE, FLOAT, I8, I16, I32, Type, Value
-from adjoin_cpu.vectors import lane, splat
+from adjoin_cpu.vectors import all_lanes, lane, splat
 
 _HALF = Type("half")
 _FLOAT_OPS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -94,7 +94,27 @@ def _integer_op(op: str, dtype: DType, args: Sequence[Value]) -> Value:
         return code.binary("xor", a, -1)
     if op == "abs":
         return code.intrinsic("abs", a, code.value(0, BOOL)) if signed else a
+    if op in ("quot", "rem") and a.type.lanes > 1:
+        return _vector_division(name, dtype, a, b)
     return code.binary(name, a, b)
+
+
+def _vector_division(instruction: str, dtype: DType, a: Value, b: Value) -> Value:
+    """Processors divide integers one at a time. In float64 the quotient of 32-bit ones is exact."""
+    code = a.code
+
+    def through_floats(narrow: DType) -> Value:
+        x, y = (cast(cast(each, dtype, narrow), narrow, dtypes.float64) for each in (a, b))
+        back = "fptosi" if narrow.kind == "int" else "fptoui"
+        quotient = cast(code.convert(back, code.binary("fdiv", x, y), register_type(narrow)), narrow, dtype)
+        return quotient if instruction.endswith("div") else a - quotient * b
+
+    if dtype.itemsize <= 4:
+        return through_floats(dtype)
+    result = code.variable(a)
+    for small in code.cases(all_lanes(code.compare("icmp ult", a | b, 2**31), None)):
+        result.set(through_floats(dtypes.int32) if small else code.binary(instruction, a, b))
+    return result.get()
 
 
 def cast(x: Value, source: DType, dtype: DType) -> Value:

@@ -10,7 +10,7 @@ from adjoin_cpu.arithmetic import apply, cast, from_memory, memory_type, registe
 from adjoin_cpu.ir import Int, Type, Value, times
 from adjoin_cpu.launch import KernelCode
 from adjoin_cpu.layout import rewritten
-from adjoin_cpu.schedule import Schedule
+from adjoin_cpu.schedule import Schedule, spacings
 from adjoin_cpu.vectors import Mask, splat
 
 
@@ -78,9 +78,12 @@ class Point:
         if access not in self.places:
             code, size = self.code, self.kernel.buffers[access.buffer].itemsize
             if (key := (size, *access.strides)) not in self._strides:
+                along_lanes = spacings(code.target)
                 self._strides[key] = [
-                    stride * size if stride in (0, 1) else code.number(stride * size)
-                    for stride in access.strides
+                    stride * size
+                    if stride in (0, 1) or (axis == self.plan.vector and stride in along_lanes)
+                    else code.number(stride * size)
+                    for axis, stride in enumerate(access.strides)
                 ]
             origin = code.buffers[access.buffer] + code.number(access.offset * size)
             self.places[access] = Place(origin, self._strides[key])
@@ -128,6 +131,8 @@ class Point:
             address += index * type.size
         if step == 0:
             return self.code.read(type, address)
+        if isinstance(step, int) and step // type.size in spacings(self.code.target):
+            return vectors.read_spaced(type.times(self.plan.lanes), address, step // type.size, self.mask)
         return vectors.read(type.times(self.plan.lanes), self._lane_addresses(address, step, type), self.mask)
 
     def _gather(self, type: Type, address: Value, step: Int, offsets: Value) -> Value:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from adjoin.backend import MATH, Access, Kernel, Reduction
+from adjoin.backend import MATH, REDUCTIONS, Access, Expr, Kernel, Reduction
 from adjoin_cpu.ir import ceil_div, round_up
 from adjoin_cpu.target import Target
 
@@ -37,38 +37,57 @@ def schedule(kernel: Kernel, target: Target, generic: bool) -> Schedule:
     return min(options, key=lambda option: option.cycles, default=Schedule([]))
 
 
+def spacings(target: Target) -> tuple[int, ...]:
+    """The strides other than 0 and 1 that are loaded without a gather."""
+    return (-1, 2, 3, 4) if target.masks else (-1,)
+
+
 def _along(kernel: Kernel, vector: int, target: Target, generic: bool) -> Schedule:
     extent, split = kernel.shape[vector], len(kernel.parallel)
-    across, staged = _transposable(kernel, vector)
+    across, staged = _transposable(kernel, vector, target)
     order = sorted(range(len(kernel.shape)), key=lambda axis: (axis >= split, axis == vector, axis == across))
+    gather = 1.5 * min(extent, target.lanes) + 4
 
-    def memory_cycles(stride: int) -> float:
-        return 1 if stride in (0, 1) else 2 * min(extent, target.lanes) + 4
+    def node_cycles(node: Expr) -> float:
+        if node.op != "load":
+            return 0 if node.op == "const" else 8 if node.op in MATH - _SINGLE_INSTRUCTIONS else 0.4
+        stride = node.attr.strides[vector]
+        if node.attr in staged:
+            return 4
+        if any(vector in kernel.axes[index] for index in node.args):
+            return gather / 2
+        return 1 if stride in (0, 1) else 1 + abs(stride) if stride in spacings(target) else gather
 
-    # Stores count for a little more, so that a tie goes to contiguous ones.
-    each = 1 + sum(1.5 * memory_cycles(store.access.strides[vector]) for store in kernel.stores)
+    # The cycles of a vector inside the reduced loops, and of what happens once after them.
+    inside, after = 0.5, 0.0
     for node in kernel.nodes:
-        if node.op == "load" and node.attr in staged:
-            each += 4
-        elif node.op == "load":
-            indexed = any(vector in kernel.axes[index] for index in node.args)
-            each += memory_cycles(2 if indexed else node.attr.strides[vector])
-        elif node.op != "const":
-            each += 8 if node.op in MATH - _SINGLE_INSTRUCTIONS else 0.4
-    cycles = math.prod(kernel.shape) // extent * ceil_div(extent, target.lanes) * each
-    if vector >= split:
-        cycles += math.prod(kernel.parallel) * len(kernel.reductions) * 10
+        if node.op in REDUCTIONS or any(axis >= split for axis in kernel.axes[node]):
+            inside += node_cycles(node)
+        else:
+            after += node_cycles(node)
+    for store in kernel.stores:
+        # A store counts for more than a load, so that a tie goes to contiguous stores.
+        cost = 1.5 * (1 if store.access.strides[vector] in (0, 1) else gather)
+        inside, after = (inside + cost, after) if kernel.at_every_point(store) else (inside, after + cost)
+    results, terms = math.prod(kernel.parallel), math.prod(kernel.reduced)
+    vectors_per_point = ceil_div(extent, target.lanes) / extent
+    if vector < split:
+        cycles = results * vectors_per_point * (terms * inside + after)
+    else:
+        cycles = results * (terms * vectors_per_point * inside + after + 8 * len(kernel.reductions))
     return Schedule(order, vector, _lanes(kernel, vector, target, generic), staged, cycles)
 
 
-def _transposable(kernel: Kernel, vector: int) -> tuple[int | None, list[Access]]:
+def _transposable(kernel: Kernel, vector: int, target: Target) -> tuple[int | None, list[Access]]:
     """An axis along which loads that would be gathers are contiguous, and those loads."""
     if kernel.reduced or any(store.access.strides[vector] != 1 for store in kernel.stores):
         return None, []
     loads = [node for node in kernel.nodes if node.op == "load"]
     indexed = {node.attr for node in loads if node.args}
     strided = [
-        node.attr for node in loads if node.attr not in indexed and node.attr.strides[vector] not in (0, 1)
+        node.attr
+        for node in loads
+        if node.attr not in indexed and node.attr.strides[vector] not in (0, 1, *spacings(target))
     ]
     for axis, extent in enumerate(kernel.parallel):
         found = [access for access in strided if access.strides[axis] == 1]

@@ -37,11 +37,12 @@ def ramp(code: Function, start: Int, step: Int, lanes: int) -> Value:
 
 
 def first_lanes(code: Function, count: Int, lanes: int) -> Value:
-    """The mask of the first `count` lanes. `count` may be more than there are."""
+    """The mask of the first `count` lanes. `count` is positive, and may be more than there are."""
     if isinstance(count, int):
         return code.vector(BOOL, [index < count for index in range(lanes)])
-    narrow = code.convert("trunc", code.value(code.minimum(count, lanes)), I32)
-    return code.vector(I32, range(lanes)) < splat(narrow, lanes)
+    bits = code.binary("lshr", code.value(-1), 64 - code.minimum(count, lanes))
+    type = BOOL.times(lanes)
+    return code.pure(type, f"bitcast {{}} to {type}", code.convert("trunc", bits, Type(f"i{lanes}")))
 
 
 def lane_bits(mask: Value) -> Value:
@@ -84,6 +85,20 @@ def read(type: Type, address: Value, mask: Mask) -> Value:
     arguments = address, code.value(type.size, I32), _explicit(code, mask, type), code.value(0, type)
     call = code.declare(type, f"llvm.masked.{name}.{type.suffix}.{address.type.suffix}", *arguments)
     return code.pure(type, call, *arguments)
+
+
+def read_spaced(type: Type, first: Value, spacing: int, mask: Mask) -> Value:
+    """Every `spacing`-th element, picked from the vectors that span them: much faster than a gather."""
+    code, lanes = first.code, type.lanes
+    lowest, span = min(0, spacing * (lanes - 1)), lanes << (abs(spacing) - 1).bit_length()
+    picks = [index * spacing - lowest for index in range(lanes)]
+    if mask is None and spacing > 1:
+        mask = code.value(1, BOOL.times(lanes))  # the span reaches past the last element
+    if mask is not None:
+        spread = [picks.index(index) if index in picks else lanes for index in range(span)]
+        mask = shuffle(mask, code.value(0, mask.type), spread)
+    spanned = read(type.times(span), first + lowest * type.size, mask)
+    return shuffle(spanned, spanned, picks)
 
 
 def write(value: Value, address: Value, mask: Mask) -> None:

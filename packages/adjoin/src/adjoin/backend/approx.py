@@ -94,6 +94,11 @@ _FORMATS = {
 # Minimax fits: erf(x) / x - 1 in x**2 up to 1, and log(erfc(x)) in x - 1 from there to 4.
 _ERF_NEAR = 0.128379166, -0.376126271, 0.112836002, -0.0268544446, 5.18953545e-3, -8.02084227e-4, 7.889123e-5
 _ERF_FAR = -1.84960556, -2.63896284, -0.843167139, -0.0413041225, 9.56705709e-3, -1.60284867e-3, 1.3316269e-4
+# And of (atan(x) / x - 1) / x**2 in x**2 up to 1.
+_ATAN = (
+    -0.33333167, 0.199941372, -0.142142089, 0.106789394,
+    -0.0758057611, 0.043553515, -0.0165811688, 0.00297458655,
+)  # fmt: skip
 
 
 def _polynomial(x: _Term, coefficients: Sequence[float]) -> _Term:
@@ -178,6 +183,18 @@ def _erf(x: _Term) -> _Term:
     return far.op("copysign", x).unless(abs(x) < 1, x * _polynomial(x * x, _ERF_NEAR) + x)
 
 
+def _atan2(y: _Term, x: _Term) -> _Term:
+    small, large = abs(y).op("min", abs(x)), abs(y).op("max", abs(x))
+    t = (small / large).unless(small.op("eq", large), 1).unless(large.op("eq", 0), 0)
+    angle = t * t * t * _polynomial(t * t, _ATAN) + t
+    angle = angle.unless(abs(y) > abs(x), y.like(math.pi / 2) - angle)
+    return angle.unless(x.like(1).op("copysign", x) < 0, y.like(math.pi) - angle).op("copysign", y)
+
+
+def _other_leg(x: _Term) -> _Term:
+    return ((x.like(1) - x) * (x + 1)).op("sqrt")
+
+
 # The rest serve float32 alone, and get their accuracy by working in float64.
 
 
@@ -229,9 +246,25 @@ def _cosh(x: _Term) -> _Term:
     return (t + x.like(1) / t) * 0.5
 
 
+def _hypot(x: _Term, y: _Term) -> _Term:
+    return (x * x + y * y).op("sqrt").unless(abs(x).op("eq", math.inf) | abs(y).op("eq", math.inf), math.inf)
+
+
+def _asinh(x: _Term) -> _Term:
+    size = _log1p(abs(x) + x * x / ((x * x + 1).op("sqrt") + 1))
+    return size.op("copysign", x).unless(abs(x).op("eq", math.inf), x)
+
+
 _DIRECT: dict[str, Callable[[_Term], _Term]] = {
     "exp": _exp, "expm1": _expm1, "tanh": _tanh, "log": _log, "log2": _log2, "log1p": _log1p,
 }  # fmt: skip
+_FITTED: dict[str, Callable[..., _Term]] = {
+    "erf": _erf,
+    "atan2": _atan2,
+    "atan": lambda x: _atan2(x, x.like(1)),
+    "asin": lambda x: _atan2(x, _other_leg(x)),
+    "acos": lambda x: _atan2(_other_leg(x), x),
+}
 _WIDENED: dict[str, Callable[..., _Term]] = {
     "sin": _sin,
     "cos": lambda x: _sine(x, 0.5),
@@ -240,19 +273,23 @@ _WIDENED: dict[str, Callable[..., _Term]] = {
     "pow": _pow,
     "sinh": _sinh,
     "cosh": _cosh,
+    "asinh": _asinh,
+    "acosh": lambda x: _log(x + (x * x - 1).op("sqrt")).unless(x < 1, math.nan),
+    "atanh": lambda x: (_log1p(abs(x) * 2 / (x.like(1) - abs(x))) * 0.5).op("copysign", x),
+    "hypot": _hypot,
 }
 
 
 def approximate(node: Expr) -> Expr | None:
     """A rule for `rewrite`: `node` in plain ops if it is a function known here, else None.
 
-    `exp`, `expm1`, `tanh`, `log`, `log2`, `log1p` and float32's `erf` stay in their own width. float32's
-    `sin`, `cos`, `tan`, `log10`, `pow`, `sinh` and `cosh` use float64.
+    For float32 that is all of `MATH` but `fmod` and the single instructions; some use float64 inside (see
+    `_WIDENED`). For float64 it is `exp`, `expm1`, `tanh`, `log`, `log2` and `log1p`.
     """
     if node.op in _DIRECT:
         return _DIRECT[node.op](_Term(node.args[0])).expr
-    if node.dtype is dtypes.float32 and node.op == "erf":
-        return _erf(_Term(node.args[0])).expr
+    if node.dtype is dtypes.float32 and node.op in _FITTED:
+        return _FITTED[node.op](*map(_Term, node.args)).expr
     if node.dtype is dtypes.float32 and node.op in _WIDENED:
         return _WIDENED[node.op](*(_Term(arg).to(dtypes.float64) for arg in node.args)).to(node.dtype).expr
     return None
