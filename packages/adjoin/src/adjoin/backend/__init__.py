@@ -3,7 +3,18 @@
 from adjoin.backend.approx import approximate
 from adjoin.backend.base import Backend, Memory, Reduction, Run
 from adjoin.backend.cache import DiskCache
-from adjoin.backend.expr import COMPARISONS, MATH, REDUCTIONS, Expr, call, cast, const, identity, rewrite, walk
+from adjoin.backend.expr import (
+    COMPARISONS,
+    MATH,
+    REDUCTIONS,
+    Expr,
+    call,
+    cast,
+    const,
+    identity,
+    rewrite,
+    walk,
+)
 from adjoin.backend.kernel import ALIGNMENT, Access, Kernel, Scatter, Store
 from adjoin.backend.program import Buffer, External, Operand, Program, Ref, Step, Strides, Work
 from adjoin.core import dtypes

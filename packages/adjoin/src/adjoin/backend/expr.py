@@ -77,9 +77,7 @@ def cast(x: Expr, dtype: DType) -> Expr:
         return x
     if x.op == "cast" and x.args[0].dtype is dtype and x.dtype is dtype.wide:
         return x.args[0]
-    if x.dtype.wide is not x.dtype and dtype is not dtypes.float32:
-        x = cast(x, dtypes.float32)
-    elif dtype.wide is not dtype:
+    if (x.dtype.wide is not x.dtype and dtype is not dtypes.float32) or dtype.wide is not dtype:
         x = cast(x, dtypes.float32)
     return Expr("cast", dtype, (x,))
 

@@ -1,0 +1,19 @@
+"""Parameters."""
+
+import adjoin as aj
+from adjoin import Tensor
+from adjoin.core.modes import modes
+from adjoin.core.tensor import require_tensors
+
+
+class Parameter(Tensor):
+    """A tensor that a module owns and an optimizer trains. It stays the same object when it is assigned to."""
+
+    _is_state = True
+
+    def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
+        require_tensors("Parameter", data)
+        if modes.tracer is not None:
+            raise aj.TraceError("a compiled function cannot create parameters; build the model outside it")
+        super().__init__(data._value)
+        self.requires_grad = requires_grad

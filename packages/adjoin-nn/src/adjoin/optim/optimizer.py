@@ -1,0 +1,213 @@
+"""What all optimizers share: groups, state, clipping, and the update as one program."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import adjoin as aj
+from adjoin import Gradients, Tensor
+from adjoin.core.op import Composite
+from adjoin.ops.bounds import fault
+from adjoin.optim.group import Group
+
+Params = Iterable[Tensor] | Iterable[dict[str, Any]]
+
+
+class Optimizer:
+    """The base of optimizers. A subclass names its `moments`, and writes `update` with one `aj.kernel`.
+
+    `params` are parameters, or dicts that hold some under "params" with settings of their own.
+    """
+
+    def __init__(self, params: Params, **defaults: Any) -> None:
+        if isinstance(params, Tensor):
+            raise TypeError(f"{type(self).__name__}: pass a list of parameters, not one tensor")
+        self.defaults = defaults
+        self.param_groups: list[Group] = []
+        given: list[Any] = list(params)
+        for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
+            self.add_param_group(group)
+        if not self.param_groups:
+            raise ValueError(f"{type(self).__name__}: there are no parameters to optimize")
+
+    @staticmethod
+    def moments(settings: Mapping[str, Any]) -> Sequence[str]:
+        """The names of the tensors to keep for each parameter. They have its shape, and start as zeros."""
+        return ()
+
+    @staticmethod
+    def coefficients(lr: Tensor, step: Tensor, settings: Mapping[str, Any]) -> Sequence[Tensor]:
+        """The numbers that `update` needs, computed from vectors of each parameter's rate and step (from 1)."""
+        return (lr,)
+
+    @staticmethod
+    def update(
+        p: Tensor,
+        g: Tensor,
+        moments: Sequence[Tensor],
+        coefficients: Sequence[Tensor],
+        settings: Mapping[str, Any],
+    ) -> Sequence[Tensor]:
+        """The new parameter, then its new moments. It is traced once, so it may read only its arguments."""
+        raise NotImplementedError
+
+    def check(self, settings: Mapping[str, Any]) -> None:
+        """Raises if a group's settings make no sense."""
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        """Adds the parameters under "params", with the group's settings over the optimizer's."""
+        name, settings = type(self).__name__, self.defaults | dict(group)
+        given = settings.pop("params")
+        params = [given] if isinstance(given, Tensor) else list(given)
+        if not all(isinstance(p, Tensor) and p.dtype.is_float for p in params):
+            raise TypeError(f"{name}: parameters must be floating-point tensors, as model.parameters() gives")
+        params = list(dict.fromkeys(params))  # a tied parameter is stepped once
+        if not {p for other in self.param_groups for p in other.params}.isdisjoint(params):
+            raise ValueError(f"{name}: a parameter is in more than one group")
+        self.check(settings)
+        if params:
+            self.param_groups.append(Group(params, settings))
+            for index in (i for i, p in enumerate(params) if p.requires_grad):
+                self.param_groups[-1].state_of(index, self.moments(settings))
+
+    @property
+    def lr(self) -> float | Tensor:
+        """The learning rate of the first group. Setting it sets that of every group."""
+        return self.param_groups[0].get_rate()
+
+    @lr.setter
+    def lr(self, lr: float | Tensor) -> None:
+        for group in self.param_groups:
+            group.set_rate(lr)
+
+    def step(
+        self, grads: Mapping[Tensor, Tensor] | None = None, *, max_norm: float | None = None
+    ) -> Tensor | None:
+        """Updates each parameter that has a gradient in `grads`.
+
+        With `max_norm`, the gradients of this optimizer's parameters are first scaled down together to at most
+        that norm, and their norm before that is returned.
+        """
+        if not isinstance(grads, Mapping):
+            raise TypeError("step needs the gradients: write `opt.step(loss.backward())`")
+        own = {p: grads[p] for group in self.param_groups for p in group.params if p in grads}
+        if not own:
+            raise ValueError(
+                "step: none of this optimizer's parameters has a gradient; is it for another model?"
+            )
+        for p, g in own.items():
+            if g.shape != p.shape or g.device is not p.device:
+                raise ValueError(
+                    f"step: gradient {g.shape} on {g.device} is not for parameter {p.shape} on {p.device}"
+                )
+        with aj.no_grad():
+            norm = None if max_norm is None else Gradients(own).norm()
+            scale = [] if norm is None else [aj.minimum(max_norm / (norm + 1e-6), 1.0)]
+            for group in self.param_groups:
+                self._step_group(group, own, scale)
+        return norm
+
+    def _step_group(self, group: Group, grads: Mapping[Tensor, Tensor], scale: Sequence[Tensor]) -> None:
+        indices = tuple([i for i, p in enumerate(group.params) if p in grads])
+        if not indices:
+            return
+        params, names = [group.params[i] for i in indices], self.moments(group.settings)
+        group.follow(params[0].device)
+        targets = [group.steps]
+        for index, p in zip(indices, params):
+            targets += [p, *group.state_of(index, names)]
+        settings = tuple([(key, _frozen(group.settings[key])) for key in self.defaults if key != "lr"])
+        others = [*[grads[p] for p in params], group.rate, fault(params[0].device), *scale]
+        _optimizer_step.update(targets, *others, kind=type(self), indices=indices, settings=settings)
+
+    def zero_grad(self) -> None:
+        raise AttributeError("adjoin has no `zero_grad`: write `opt.step(loss.backward())`, and nothing else")
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state in PyTorch's layout: "state" by parameter number, and "param_groups"."""
+        state: dict[int, dict[str, Tensor]] = {}
+        groups, first = [], 0
+        for group in self.param_groups:
+            for i, held in enumerate(group.moments):
+                state[first + i] = {"step": group.steps[i].copy()} | {
+                    k: tensor.copy() for k, tensor in held.items()
+                }
+            groups.append({**group, "params": list(range(first, first + len(group.params)))})
+            first += len(group.params)
+        return {"state": state, "param_groups": groups}
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Continues from a `state_dict`, settings included. If it does not fit, nothing is changed."""
+        sizes = [len(group["params"]) for group in saved["param_groups"]]
+        if sizes != (own := [len(group.params) for group in self.param_groups]):
+            raise ValueError(
+                f"load_state_dict: the saved groups have {sizes} parameters, but these have {own}"
+            )
+        pairs = list(zip(self.param_groups, saved["param_groups"]))
+        loaded = [self._loaded(group, entry, saved["state"]) for group, entry in pairs]
+        for group, new in zip(self.param_groups, loaded):
+            vars(group).update(vars(new))
+
+    def _loaded(
+        self, group: Group, entry: Mapping[str, Any], state: Mapping[int, Mapping[str, Any]]
+    ) -> Group:
+        if missing := [key for key in self.defaults if key not in entry]:
+            raise ValueError(
+                f"load_state_dict: the state has no {', '.join(missing)}; is it another optimizer's?"
+            )
+        settings = {key: _frozen(value) for key, value in entry.items() if key != "params"}
+        self.check(settings)
+        new, steps = Group(group.params, settings), []
+        for p, held, number in zip(group.params, new.moments, entry["params"]):
+            found = dict(state.get(number, {}))
+            steps.append(int(found.pop("step", 0)))
+            for name, value in found.items():
+                if tuple(value.shape) != p.shape:
+                    raise ValueError(
+                        f"load_state_dict: {name} {number} is {value.shape} but its parameter {p.shape}"
+                    )
+                held[name] = aj.asarray(value, dtype=p.dtype.wide, device=p.device)
+        new.steps = aj.asarray(steps, device=new.steps.device)
+        return new
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value
+
+
+@Composite
+def _optimizer_step(
+    steps: Tensor,
+    *tensors: Tensor,
+    kind: type[Optimizer],
+    indices: tuple[int, ...],
+    settings: tuple[Any, ...],
+) -> list[Tensor]:
+    """Takes the step counts, each parameter with its state, the gradients, the rate, the fault and any scale."""
+    options, rest = dict(settings), iter(tensors)
+    count = len(kind.moments(options))
+    states = []
+    for _ in indices:
+        p = next(rest)
+        states.append([p, *[next(rest) for _ in range(count + (p.dtype.wide is not p.dtype))]])
+    grads = [next(rest) for _ in indices]
+    rate, failure, *scale = rest
+    # A step that met a bad index must change nothing.
+    sound = failure == 0
+    numbers = aj.arange(len(steps), device=steps.device)
+    stepped = sound
+    for skipped in sorted(set(range(len(steps))) - set(indices)):
+        stepped = stepped & (numbers != skipped)
+    coefficients = kind.coefficients(
+        aj.broadcast_to(rate, steps.shape), (steps + 1).astype(rate.dtype), options
+    )
+    results = [steps + stepped]
+    for index, g, (p, *state) in zip(indices, grads, states):
+        dtype, value = p.dtype.wide, p
+        if len(state) > count:  # the master copy counts only while it still rounds to the parameter
+            value = aj.where(state[-1].astype(p.dtype) == p, state[-1], p)
+        g = (g.astype(dtype) * scale[0] if scale else g).astype(dtype)
+        new = list(
+            kind.update(value, g, state[:count], [c[index].astype(dtype) for c in coefficients], options)
+        )
+        results += [aj.where(sound, n.astype(old.dtype), old) for n, old in zip([*new, new[0]], [p, *state])]
+    return results

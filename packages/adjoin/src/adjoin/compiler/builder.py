@@ -1,0 +1,294 @@
+"""Lowering: ops become stages and calls, and every array gets its order of axes in memory."""
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING
+
+from adjoin.backend import (
+    ALIGNMENT,
+    REDUCTIONS,
+    Expr,
+    Operand,
+    Reduction,
+    Scatter,
+    Strides,
+    call,
+    cast,
+    const,
+    identity,
+)
+from adjoin.compiler.index import Index, unravel
+from adjoin.compiler.stages import Array, Body, Call, Position, Read, Region, Stage, covers
+from adjoin.core.device import Device
+from adjoin.core.dtypes import DType, uint8
+from adjoin.core.graph import Attrs, Interpreter
+from adjoin.core.value import Shape, Spec, Value, dense_strides
+
+if TYPE_CHECKING:
+    from adjoin.core.op import Op
+
+UNROLLED = 9
+"""Reductions up to this length, such as pooling windows, are written out term by term."""
+
+
+class Builder(Interpreter):
+    """Collects the work of one program. Primitives call its methods; composites run with it as the tracer."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.inputs: list[Array] = []
+        self.work: list[Stage | Call] = []
+        self.label = ""
+        self._done: dict[Hashable, Sequence[Value]] = {}
+
+    def apply(self, op: "Op", values: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
+        key = (op, *attrs.items(), *[(value.source, value.offset, value.spec) for value in values])
+        if key not in self._done:
+            self._done[key] = op.lower(self, values, attrs)
+        return self._done[key]
+
+    def input(self, spec: Spec) -> Value:
+        self.inputs.append(Array(Spec((spec.span,), spec.dtype, spec.device), slot=len(self.inputs)))
+        return Value(spec, self.inputs[-1])
+
+    def empty(self, shape: Shape, dtype: DType, strides: Strides | None = None) -> Value:
+        return Array(Spec(shape, dtype, self.device, strides)).value
+
+    def add(self, work: Stage | Call) -> None:
+        self.work.append(work)
+        for value in work.outputs:
+            value.source.writers.append(work)
+
+    def fill(
+        self,
+        target: Value,
+        body: Body,
+        inputs: Sequence[Value],
+        cost: int = 0,
+        reads: Sequence[int] | None = None,
+    ) -> Value:
+        """Stores `body` at each position of `target`. By default it reads each input once a position."""
+        spec = target.spec
+        if spec.size:
+            reads = reads or [spec.size] * len(inputs)
+            self.add(Stage(spec.shape, spec.order, body, target, inputs, reads, cost, self.label))
+        return target
+
+    def like(self, shape: Shape, dtype: DType, models: Sequence[Value]) -> Value:
+        """An empty array with its axes in the order of the first of the fullest `models`."""
+        model = max(models, key=lambda value: sum(map(bool, value.spec.strides)), default=None)
+        return self.empty(shape, dtype, dense_strides(shape, model and model.spec.order))
+
+    def constant_array(self, shape: Shape, fill: Expr) -> Value:
+        return self.fill(self.empty(shape, fill.dtype), lambda read, at: fill, [])
+
+    def copy_into(self, target: Value, x: Value) -> Value:
+        return self.fill(target, lambda read, at: read(x, at), [x])
+
+    def copy(self, x: Value, strides: Strides | None = None) -> Value:
+        """`x` in a new array, contiguous unless dense `strides` are given."""
+        return self.copy_into(self.empty(x.spec.shape, x.spec.dtype, strides), x)
+
+    def laid_out(self, x: Value, strides: Strides | None = None) -> Value:
+        """As `copy`, unless `x` is aligned and has those strides already."""
+        return (
+            x if x.spec is Spec(x.spec.shape, x.spec.dtype, self.device, strides) else self.copy(x, strides)
+        )
+
+    def reduce(self, kind: str, operands: Sequence[Value], axes: Sequence[int], split: bool = True) -> Value:
+        """A reduction of the IR over `axes`, which stay with size 1. The operands share a shape."""
+        spec = operands[0].spec
+        product = kind == "dot"
+        dtype = spec.dtype.wide if product else spec.dtype
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(spec.shape))
+        length = math.prod(spec.shape[axis] for axis in axes)
+        if not spec.size:
+            return self.constant_array(shape, identity(kind, dtype))
+        order = range(len(shape)) if product else spec.order
+        inner = [axis for axis in order if axis in axes]
+        target = self.empty(shape, dtype, dense_strides(shape, order))
+        if length <= (1 if product else UNROLLED):
+            return self._unroll(kind, operands, inner, target)
+        if split and (cut := choose_cut(spec, inner, product)):
+            return self._reduce_in_parts(kind, operands, inner, *cut)
+        for operand in operands:
+            operand.source.pinned |= product
+
+        def body(read: Read, at: Position) -> Expr:
+            return Expr(kind, dtype, tuple([read(operand, at) for operand in operands]))
+
+        loops = [axis for axis in order if axis not in axes] + inner
+        reads = [spec.size] * len(operands)
+        self.add(Stage(spec.shape, loops, body, target, operands, reads, 1, self.label, length, product))
+        return target
+
+    def _unroll(self, kind: str, operands: Sequence[Value], inner: Sequence[int], target: Value) -> Value:
+        spec = operands[0].spec
+        length = spec.size // target.spec.size
+
+        def term(read: Read, at: Position, i: int) -> Expr:
+            offsets = unravel(Index(constant=i), spec.shape, inner)
+            position = [offsets[axis] if axis in inner else index for axis, index in enumerate(at)]
+            factors = [read(operand, position) for operand in operands]
+            return (
+                call("mul", *[cast(x, target.spec.dtype) for x in factors]) if kind == "dot" else factors[0]
+            )
+
+        def body(read: Read, at: Position) -> Expr:
+            terms = [term(read, at, i) for i in range(length)]
+            return functools.reduce(functools.partial(call, REDUCTIONS[kind]), terms)
+
+        return self.fill(target, body, operands, length, [spec.size] * len(operands))
+
+    def _reduce_in_parts(
+        self, kind: str, operands: Sequence[Value], inner: Sequence[int], axis: int, parts: int
+    ) -> Value:
+        shape = operands[0].spec.shape
+        size = -(-shape[axis] // parts)
+        if size * parts != shape[axis]:
+            (x,) = operands
+            padded = (*shape[:axis], size * parts, *shape[axis + 1 :])
+            operands = [self.pad(x, padded, ((0, 1),) * len(shape), identity(kind, x.spec.dtype))]
+        # The parts become a new first axis.
+        operands = [
+            x.view(
+                (parts, *shape[:axis], size, *shape[axis + 1 :]),
+                (x.spec.strides[axis] * size, *x.spec.strides),
+            )
+            for x in operands
+        ]
+        first = inner.index(axis)
+        partial = self.reduce(kind, operands, [a + 1 for a in inner[first:]], split=False)
+        total = self.reduce("sum" if kind == "dot" else kind, [partial], [0] + [a + 1 for a in inner[:first]])
+        return total.view(total.spec.shape[1:], total.spec.strides[1:])
+
+    def pad(self, x: Value, shape: Shape, region: Region, fill: Expr) -> Value:
+        """`fill` everywhere but in `region`, which holds `x`. Readers can inline it."""
+
+        def body(read: Read, at: Position) -> Expr:
+            sources = [
+                (i + -start).undone(step, size) for i, (start, step), size in zip(at, region, x.spec.shape)
+            ]
+            return masked(
+                read(x, [index for index, _ in sources]), [c for _, cs in sources for c in cs], fill
+            )
+
+        if not x.spec.size:
+            return self.constant_array(shape, fill)
+        target = self.fill(self.like(shape, x.spec.dtype, [x]), body, [x], 2, [x.spec.size])
+        if fill is const(0, fill.dtype):
+            target.source.padded = x, region
+        return target
+
+    def place(self, pieces: Sequence[Value], shape: Shape, regions: Sequence[Region]) -> Value:
+        """Zeros, with each piece in its region. The regions are disjoint."""
+        dtype = pieces[0].spec.dtype
+        if len(pieces) == 1:
+            return self.pad(pieces[0], shape, regions[0], const(0, dtype))
+        target = self.like(shape, dtype, pieces)
+        array: Array = target.source
+        array.pinned = True
+        gaps = sum(piece.spec.size for piece in pieces) < target.spec.size
+        if gaps:
+            self.fill(target, lambda read, at: const(0, dtype), [])
+        for piece, region in zip(pieces, regions):
+            part = within(target, piece.spec.shape, region)
+            source: Array = piece.source
+            movable = source.slot is None and source.parent is None and covers(piece)
+            if movable and not gaps and part.spec is piece.spec and part.offset % ALIGNMENT == 0:
+                source.parent, source.pinned = (array, part.offset), True
+                array.parts.append(source)
+            elif piece.spec.size:
+                self.copy_into(part, piece)
+                if gaps:
+                    stage, zeros = array.writers[-1], array.writers[0]
+                    assert isinstance(stage, Stage) and isinstance(zeros, Stage)
+                    stage.after = zeros
+        return target
+
+    def revision(self, x: Value, strides: Strides | None = None) -> Value:
+        """An array that starts as `x`, for one stage or call to change."""
+        if strides is not None:
+            x = self.laid_out(x, strides)
+        if not covers(x):
+            x = self.copy(x, strides)
+        x.source.pinned = True
+        return Array(x.spec, pinned=True, base=x.source).value
+
+    def scatter(self, target: Value, index: Value, source: Value, accumulate: bool) -> Value:
+        """The IR's `Scatter`, on operands of its shapes."""
+        if not source.spec.size or not target.spec.size:
+            return target
+        batch, rows, width = target.spec.shape
+        work = Scatter(target.spec.dtype, batch, rows, index.spec.shape[1], width, accumulate)
+        result = self.revision(target, dense_strides(target.spec.shape))
+        inputs = [self.laid_out(index), self.laid_out(source)]
+        self.add(Call(work, [result, *inputs], inputs, [result], self.label))
+        return result
+
+    def claim(
+        self, op: str, values: Sequence[Value], specs: Sequence[Spec], attrs: Attrs
+    ) -> list[Value] | None:
+        """The results of a composite op, if the backend has a fast path for this use."""
+        given = [value.spec for value in values]
+        if not all(spec.size for spec in (*given, *specs)):
+            return None
+        external = self.device.backend.claim(
+            op, list(map(_operand, given)), list(map(_operand, specs)), attrs
+        )
+        if external is None:
+            return None
+        inputs = [x if want is None else self.laid_out(x, want) for x, want in zip(values, external.inputs)]
+        outputs = [
+            self.empty(spec.shape, spec.dtype, strides) for spec, strides in zip(specs, external.outputs)
+        ]
+        scratch = [self.empty((external.workspace,), uint8)] if external.workspace else []
+        self.add(Call(external, inputs + outputs + scratch, inputs, outputs + scratch, self.label))
+        return outputs
+
+
+def _operand(spec: Spec) -> Operand:
+    return Operand(spec.shape, spec.dtype, spec.strides, not spec.skew)
+
+
+def within(x: Value, shape: Shape, region: Region) -> Value:
+    """The view of `shape` elements of `x` in `region`."""
+    strides = x.spec.strides
+    shift = sum(start * stride for (start, _), stride in zip(region, strides))
+    return x.view(shape, [step * stride for (_, step), stride in zip(region, strides)], shift)
+
+
+def masked(x: Expr, conditions: Sequence[Expr], fill: Expr) -> Expr:
+    """`x` where all `conditions` hold, else `fill`."""
+    return (
+        call("where", functools.reduce(functools.partial(call, "and"), conditions), x, fill)
+        if conditions
+        else x
+    )
+
+
+def choose_cut(spec: Spec, inner: Sequence[int], product: bool = False) -> tuple[int, int] | None:
+    """Where to cut a reduction over the axes `inner`, outermost first, if the backend wants it in parts.
+
+    Gives an axis and the number of parts along it; the axes before it become parallel too. The number
+    divides the axis if any that does is near enough. Otherwise the axis must be padded.
+    """
+    length = math.prod(spec.shape[axis] for axis in inner)
+    contiguous = any(spec.strides[axis] == 1 for axis in inner)
+    wanted = spec.device.backend.split(Reduction(spec.size // length, length, contiguous, product))
+    wanted = min(wanted, length // 2)
+    if wanted < 2:
+        return None
+    outer = 1
+    for axis in inner:
+        size = spec.shape[axis]
+        if outer * size >= wanted:
+            break
+        outer *= size
+    ideal = wanted / outer
+    near = range(max(1, math.ceil(ideal / 4)), min(size, int(ideal * 4)) + 1)
+    divisors = [n for n in near if size % n == 0 and 1 < outer * n < length]
+    if divisors:
+        return axis, min(divisors, key=lambda n: abs(math.log(n / ideal)))
+    return None if product else (axis, math.ceil(ideal))

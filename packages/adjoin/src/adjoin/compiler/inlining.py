@@ -1,0 +1,97 @@
+"""Dropping unused work, and choosing the arrays that readers compute for themselves."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from adjoin.compiler.stages import Array, Call, Stage
+
+CHEAP = 40
+"""The most operations that are worth repeating to save a trip through memory."""
+MAX_COST = 600
+MAX_DEPTH = 24
+
+
+def live(work: Sequence[Stage | Call], results: Iterable[Array]) -> list[Stage | Call]:
+    """The work that `results` depend on."""
+    needed: set[Array] = set()
+
+    def need(arrays: Iterable[Array]) -> None:
+        stack = list(arrays)
+        while stack:
+            array = stack.pop()
+            if array not in needed:
+                needed.add(array)
+                stack += array.parts + ([array.base] if array.base else [])
+
+    need(results)
+    kept = []
+    for item in reversed(work):
+        if any(value.source in needed for value in item.outputs):
+            kept.append(item)
+            need(value.source for value in item.inputs)
+    for array in needed:
+        if array.parent and array.parent[0] not in needed:
+            array.parent = None
+    return kept[::-1]
+
+
+class _Inlined(NamedTuple):
+    """What a stage amounts to, with its inlined inputs."""
+
+    cost: int
+    depth: int
+    leaves: dict[Array, int]
+    """The bytes that it reads from each array in memory."""
+
+
+def inline(work: Sequence[Stage | Call], max_buffers: int) -> list[Stage | Call]:
+    """Marks the arrays to inline, and gives the work that is left.
+
+    An array is inlined if that computes no element twice, or if computing it again is cheap and reads no
+    more memory than loading it would.
+    """
+    reads: dict[Array, int] = {}
+    for item in work:
+        if isinstance(item, Call):
+            for value in item.inputs:
+                value.source.pinned = True
+        else:
+            distinct = {(x.source, x.offset, x.spec): count for x, count in zip(item.inputs, item.reads)}
+            for (array, _, _), count in distinct.items():
+                reads[array] = reads.get(array, 0) + count
+
+    inlined: dict[Array, _Inlined] = {}
+    for stage in work:
+        if isinstance(stage, Call):
+            continue
+        whole = _with_inputs(stage, inlined)
+        if len(whole.leaves) >= max_buffers:
+            for value in stage.inputs:
+                value.source.inlined = False
+            whole = _with_inputs(stage, inlined)
+        stage.cost = whole.cost
+        array: Array = stage.target.source
+        too_big = whole.cost > MAX_COST or whole.depth > MAX_DEPTH or len(whole.leaves) > max_buffers // 2
+        if array.pinned or stage.length > 1 or too_big:
+            continue
+        cheap = whole.cost <= CHEAP and sum(whole.leaves.values()) <= 1.25 * array.spec.nbytes
+        if cheap or reads[array] <= array.spec.size:
+            array.inlined, inlined[array] = True, whole
+    return [item for item in work if not item.outputs[0].source.inlined]
+
+
+def _with_inputs(stage: Stage, inlined: dict[Array, _Inlined]) -> _Inlined:
+    cost, depth = stage.cost, 0
+    leaves: dict[Array, int] = {}
+    points = stage.target.spec.size * stage.length
+    for value, count in zip(stage.inputs, stage.reads):
+        array: Array = value.source
+        if array.inlined:
+            inner = inlined[array]
+            cost += inner.cost * max(1, count // points)
+            depth = max(depth, inner.depth)
+            leaves.update(inner.leaves)
+        else:
+            touched = min(array.spec.nbytes, value.spec.nbytes + leaves.get(array, 0))
+            leaves[array] = touched
+    return _Inlined(cost, depth + 1, leaves)

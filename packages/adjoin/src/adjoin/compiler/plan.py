@@ -1,0 +1,167 @@
+"""The compiler from end to end: lower, inline, fuse, schedule, plan memory, emit."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from adjoin.backend import Program, Ref, Step, Work
+from adjoin.compiler.builder import Builder
+from adjoin.compiler.emit import emit, settle
+from adjoin.compiler.fusion import CallTask, Group, Task, fuse
+from adjoin.compiler.inlining import inline, live
+from adjoin.compiler.memory import Arena, plan_memory
+from adjoin.compiler.schedule import schedule
+from adjoin.compiler.stages import Array, covers
+from adjoin.core.device import Device
+from adjoin.core.graph import Graph, Node
+from adjoin.core.value import Spec, Storage, Value
+
+Launch = Callable[[Sequence[Value]], Sequence[Value]]
+
+
+class Result(NamedTuple):
+    """Where a result is: at byte `offset` of a new slot, or of an input that it is a view of."""
+
+    spec: Spec
+    slot: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A program and its slots: the inputs, then new memory for the results, then the arena if it needs one."""
+
+    device: Device
+    program: Program
+    inputs: int
+    fresh: tuple[int, ...]
+    """The bytes of each new slot."""
+    arena: int
+    results: tuple[Result, ...]
+
+    def values(self, inputs: Sequence[Value], new: Sequence[Storage]) -> list[Value]:
+        """The results of a run on `inputs` that was given the `new` slots."""
+        count = self.inputs
+        return [
+            Value(spec, new[slot - count], offset)
+            if slot >= count
+            else Value(spec, inputs[slot].source, inputs[slot].offset + offset)
+            for spec, slot, offset in self.results
+        ]
+
+
+def compile_graph(
+    graph: Graph, specs: Sequence[Spec], device: Device, updated: Sequence[int], generic: bool
+) -> Plan:
+    """The plan that runs `graph` on inputs laid out as `specs`.
+
+    The first outputs overwrite the inputs at the positions `updated`, which must be dense and share memory
+    with no other input. The other outputs are the plan's results.
+    """
+    backend = device.backend
+    builder = Builder(device)
+    outputs = _lower(builder, graph, specs)
+    overwritten = {builder.inputs[i]: specs[i] for i in updated}
+    results = [builder.copy(x) if x.source in overwritten else x for x in outputs[len(updated) :]]
+    result_arrays = dict.fromkeys(x.source for x in results)
+    updates = _updates(builder, overwritten, outputs, result_arrays)
+    kept = [*result_arrays, *updates.values()]
+    for array in kept:
+        array.pinned = True
+
+    tasks = fuse(inline(live(builder.work, kept), backend.max_buffers), backend.max_buffers)
+    _settle(tasks, kept)
+    order, replaces = schedule(tasks, updates, result_arrays)
+
+    fresh = list(dict.fromkeys(root for array in result_arrays if (root := array.root[0]).slot is None))
+    for slot, root in enumerate(fresh, len(specs)):
+        root.slot = slot
+    arena = plan_memory(order, 0 if generic else backend.arena_slack)
+    sizes = [array.spec.nbytes for array in builder.inputs + fresh] + ([arena.size] if arena.size else [])
+    program = Program(_steps(order, replaces, arena, len(sizes) - 1), tuple(sizes), generic)
+    places = tuple(Result(x.spec, x.source.root[0].slot, x.source.root[1] + x.offset) for x in results)
+    return Plan(device, program, len(specs), tuple(root.spec.nbytes for root in fresh), arena.size, places)
+
+
+def _lower(builder: Builder, graph: Graph, specs: Sequence[Spec]) -> list[Value]:
+    def lower(node: Node, values: list[Value]) -> Sequence[Value]:
+        builder.label = node.op.label(node.attrs)
+        return builder.apply(node.op, values, node.attrs)
+
+    with builder.active():
+        outputs = graph.evaluate([builder.input(spec) for spec in specs], lower)
+    builder.label = "copy"
+    return outputs
+
+
+def _updates(
+    builder: Builder,
+    overwritten: Mapping[Array, Spec],
+    values: Sequence[Value],
+    results: Mapping[Array, None],
+) -> dict[Array, Array]:
+    """Gives each overwritten input an array of new contents that has its layout and no other duty."""
+    updates: dict[Array, Array] = {}
+    taken = set(results)
+    for (old, spec), x in zip(overwritten.items(), values):
+        if x.source is old and x.spec is spec and not x.offset:
+            continue
+        if x.spec is not spec or not covers(x) or x.source.slot is not None or x.source in taken:
+            x = builder.copy(x, spec.strides)
+        taken.add(x.source)
+        updates[old] = x.source
+    return updates
+
+
+def _settle(tasks: Sequence[Task], kept: Sequence[Array]) -> None:
+    needed = {*kept, *(array for task in tasks for array in task.reads)}
+    needed |= {array for task in tasks for array in task.writes if array.pinned}
+    for task in tasks:
+        if isinstance(task, Group):
+            settle(task, needed)
+
+
+def _steps(
+    order: Sequence[Task], replaces: Mapping[Array, Array], arena: Arena, arena_slot: int
+) -> tuple[Step, ...]:
+    def ref(array: Array, offset: int) -> Ref:
+        root, start = array.root
+        if root.slot is None:
+            return Ref(arena_slot, arena.offsets[root] + start + offset)
+        return Ref(root.slot, start + offset)
+
+    number = {task: i for i, task in enumerate(order)}
+    steps = []
+    for task in order:
+        work: Work
+        if isinstance(task, CallTask):
+            work = task.call.work
+            places = [(x.source, x.start * x.spec.dtype.itemsize) for x in task.call.operands]
+            written = [array in task.writes for array, _ in places]
+        else:
+            assert isinstance(task, Group)
+            work, places = emit(task, {array: replaces[array] for array in task.writes if array in replaces})
+            stored = {store.access.buffer for store in work.stores}
+            written = [i in stored for i in range(len(places))]
+        after = tuple(sorted(number[earlier] for earlier in task.after))
+        steps.append(
+            Step(work, tuple(ref(*place) for place in places), tuple(written), after, ", ".join(task.labels))
+        )
+    return tuple(steps)
+
+
+def launcher(plan: Plan) -> Launch:
+    """The function that runs a generic plan on values. This is the hot path of every eager op."""
+    allocate, sizes = plan.device.backend.allocate, plan.program.sizes[plan.inputs :]
+    run = plan.device.backend.link(plan.program, {}) if plan.program.steps else None
+
+    def launch(values: Sequence[Value]) -> Sequence[Value]:
+        new = [Storage(allocate(size), size) for size in sizes]
+        if run:
+            run(
+                [x.buffer if x.offset else x.source.buffer for x in values]
+                + [storage.buffer for storage in new]
+            )
+        return plan.values(values, new)
+
+    return launch

@@ -1,0 +1,168 @@
+"""Devices, and the plug-ins behind them."""
+
+import os
+import re
+import threading
+from collections.abc import Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import adjoin as aj
+from adjoin.backend import Backend, Buffer, Memory, Program, Run
+from adjoin.core.modes import modes
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+    import adjoin.ops.philox
+    from adjoin.core.tensor import Tensor
+
+
+class DeviceError(RuntimeError):
+    """A device is missing or broken, or tensors on different devices met in one op."""
+
+
+class Device:
+    """Where tensors live and ops run. Get one from `aj.device`; `with device:` makes it the default."""
+
+    def __init__(self, name: str, backend: Backend) -> None:
+        self.name = name
+        self.backend = backend
+        self.has_data = not isinstance(backend, _NoData)
+        # Both are ordinary tensors, made on first use, so compiled functions treat them as any state.
+        self.generator: Tensor | None = None
+        self.fault: Tensor | None = None
+        self.lock = threading.RLock()
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return device, (self.name,)
+
+    def __deepcopy__(self, memo: object) -> "Device":
+        return self
+
+    def __enter__(self) -> "Device":
+        modes.devices += (self,)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        modes.devices = modes.devices[:-1]
+
+    def synchronize(self) -> None:
+        """Waits until all work given to the device is done."""
+        self.backend.synchronize()
+
+    def memory(self) -> Memory:
+        """The bytes `used` now, their `peak`, and the bytes `cached` for reuse."""
+        return self.backend.memory()
+
+    def seed(self, seed: int) -> None:
+        """Restarts the device's generator."""
+        aj.ops.philox.restart(self, seed)
+
+    def rng_state(self) -> "Tensor":
+        """The generator's seed and position, for `set_rng_state`."""
+        return aj.ops.philox.generator(self).detach()
+
+    def set_rng_state(self, state: "Tensor") -> None:
+        """Continues from a state that `rng_state` gave, on this or any other device."""
+        aj.ops.philox.restore(self, state)
+
+
+class _NoData(Backend):
+    """The backend of `meta`, where ops only work out shapes."""
+
+    def allocate(self, size: int) -> None: ...
+
+    def offset(self, buffer: Buffer, start: int) -> None: ...
+
+    def upload(self, buffer: Buffer, data: object) -> None: ...
+
+    def download(self, buffer: Buffer, data: object) -> None:
+        raise DeviceError("a tensor on the meta device has a shape but no data to read")
+
+    def synchronize(self) -> None: ...
+
+    def memory(self) -> Memory:
+        return Memory(0, 0, 0)
+
+    def link(self, program: Program, fixed: Mapping[int, Buffer]) -> Run:
+        return lambda buffers: None
+
+
+_opened = {"meta": Device("meta", _NoData())}
+_opening = threading.RLock()
+
+
+@cache
+def _plugins() -> dict[str, "EntryPoint"]:
+    from importlib.metadata import entry_points  # slow to import
+
+    return {plugin.name: plugin for plugin in entry_points(group="adjoin.backends")}
+
+
+def _open(name: str) -> Device:
+    parts = re.fullmatch(r"([^:]+)(?::(\d+))?", name)
+    if not parts:
+        raise DeviceError(f"{name!r} is not a device's name; these are: 'cpu', 'cuda:1', 'auto'")
+    kind, index = parts[1], int(parts[2] or 0)
+    name = f"{kind}:{index}" if index else kind
+    with _opening:
+        if name not in _opened:
+            if kind not in _plugins():
+                raise DeviceError(
+                    f"no backend for device {kind!r} is installed (installed: {', '.join(_plugins()) or 'none'}); "
+                    f"check the name, or install its package, such as adjoin-{kind}"
+                )
+            try:
+                backend = _plugins()[kind].load()(index)
+            except Exception as error:
+                raise DeviceError(f"device {name!r} cannot be used: {error}") from error
+            _opened[name] = Device(name, backend)
+        return _opened[name]
+
+
+def _survey() -> tuple[list[Device], list[str]]:
+    usable, reasons = [], []
+    for name in _plugins():
+        try:
+            usable.append(_open(name))
+        except DeviceError as error:
+            reasons.append(str(error))
+    return sorted(usable, key=lambda found: -found.backend.speed), reasons
+
+
+def devices() -> list[Device]:
+    """The first device of each backend that works here, fastest first."""
+    return _survey()[0]
+
+
+@cache
+def _fastest() -> Device:
+    usable, reasons = _survey()
+    if not usable:
+        raise DeviceError("; ".join(reasons) or "no backend is installed; install one, such as adjoin-cpu")
+    return usable[0]
+
+
+def device(name: "str | Device | None" = None, seed: int | None = None) -> Device:
+    """The one object for a device: `"cpu"`, `"cuda"`, `"cuda:1"`, `"meta"` or a plug-in's name.
+
+    `"auto"` is the fastest that works. None is the default: the innermost `with device:` of this thread,
+    else `$ADJOIN_DEVICE`, else the CPU, else the one installed. A `seed` restarts its generator.
+    """
+    if name is None:
+        name = modes.devices[-1] if modes.devices else os.environ.get("ADJOIN_DEVICE") or _usual()
+    if isinstance(name, str):
+        name = _opened.get(name) or (_fastest() if name == "auto" else _open(name))
+    elif not isinstance(name, Device):
+        raise TypeError(f"a device must be a name such as 'cpu' or a result of aj.device, not {name!r}")
+    if seed is not None:
+        name.seed(seed)
+    return name
+
+
+def _usual() -> str:
+    return "cpu" if "cpu" in _plugins() else "auto"

@@ -1,0 +1,100 @@
+"""Graphs of ops, and the tracer that records them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from adjoin.core.modes import using
+from adjoin.core.value import Spec, Value
+
+if TYPE_CHECKING:
+    from adjoin.core.op import Op
+    from adjoin.core.tensor import Tensor
+
+Attrs = Mapping[str, Any]
+"""An op's arguments other than tensors. The values are hashable."""
+
+
+class TraceError(RuntimeError):
+    """Code under `aj.compile` did something that a replay could not repeat."""
+
+
+class Node(NamedTuple):
+    op: "Op"
+    inputs: Sequence[Value]
+    attrs: Attrs
+    outputs: Sequence[Value]
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Ops in a valid order. Its values have shapes and dtypes, but no layout yet."""
+
+    inputs: Sequence[Value]
+    nodes: Sequence[Node]
+    outputs: Sequence[Value]
+
+    def evaluate(self, inputs: Sequence[Any], apply: Callable[[Node, list[Any]], Sequence[Any]]) -> list[Any]:
+        """Runs the graph on anything that `apply` can run a node on."""
+        found = dict(zip(self.inputs, inputs))
+        for node in self.nodes:
+            found.update(zip(node.outputs, apply(node, [found[value] for value in node.inputs])))
+        return [found[value] for value in self.outputs]
+
+
+def extract(nodes: Sequence[Node], outputs: Sequence[Value]) -> Graph:
+    """The nodes that `outputs` depend on. The graph's inputs are the values that none of them makes."""
+    needed = dict.fromkeys(outputs)
+    kept = []
+    for node in reversed(nodes):
+        if any(value in needed for value in node.outputs):
+            kept.append(node)
+            for value in node.outputs:
+                needed.pop(value, None)
+            needed.update(dict.fromkeys(node.inputs))
+    return Graph(list(needed)[::-1], kept[::-1], outputs)
+
+
+class Interpreter:
+    """Takes the place of running ops, while it is the thread's tracer."""
+
+    def apply(self, op: "Op", values: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
+        raise NotImplementedError
+
+    def resolve(self, tensor: "Tensor") -> "Tensor":
+        """The tensor that stands for `tensor` here. Reads and writes both go to it."""
+        return tensor
+
+    def constant(self, value: Value) -> Value:
+        """Brings in host data."""
+        raise TraceError("an op's definition cannot hold host data; build it with full or arange")
+
+    def active(self, tf32: bool = False) -> AbstractContextManager[None]:
+        """Takes over this thread's ops, with none of the caller's modes."""
+        return using(tracer=self, grad=False, autocast=None, tf32=tf32)
+
+
+class Symbolic:
+    """The source of a tracer's values."""
+
+    @property
+    def buffer(self) -> None:
+        raise TraceError("this tensor was made while tracing a compiled function and has no data; return it")
+
+
+class Tracer(Interpreter):
+    """Records ops, checking shapes, dtypes and devices as eager code would."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.source = Symbolic()
+
+    def placeholder(self, spec: Spec) -> Value:
+        return Value(spec.plain(), self.source)
+
+    def apply(self, op: "Op", values: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
+        specs = op.signature([value.spec for value in values], attrs).outputs
+        outputs = [Value(spec, self.source) for spec in specs]
+        self.nodes.append(Node(op, values, attrs, outputs))
+        return outputs

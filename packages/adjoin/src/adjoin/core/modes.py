@@ -1,0 +1,71 @@
+"""What holds for the current thread: gradients, precision, the default device and the tracer."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from adjoin.core import dtypes
+from adjoin.core.dtypes import DType
+
+if TYPE_CHECKING:
+    from adjoin.core.device import Device
+    from adjoin.core.graph import Interpreter
+
+
+class Modes(threading.local):
+    grad = True
+    autocast: DType | None = None
+    tf32 = False
+    devices: tuple["Device", ...] = ()
+    tracer: "Interpreter | None" = None
+    inside_grad = False
+    """Whether `aj.grad` is running a function, whose backward pass may be differentiated in turn."""
+
+
+modes = Modes()
+
+
+@contextmanager
+def using(**changes: Any) -> Iterator[None]:
+    """Sets modes for a block."""
+    before = [(name, getattr(modes, name)) for name in changes]
+    vars(modes).update(changes)
+    try:
+        yield
+    finally:
+        vars(modes).update(before)
+
+
+def untraced() -> AbstractContextManager[None]:
+    """A block that really runs, even while a function is being traced."""
+    return using(tracer=None, grad=False, autocast=None)
+
+
+@contextmanager
+def no_grad() -> Iterator[None]:
+    """A block, or a decorated function, whose results take no gradients."""
+    before, modes.grad = modes.grad, False
+    try:
+        yield
+    finally:
+        modes.grad = before
+
+
+@contextmanager
+def autocast(dtype: DType | None) -> Iterator[None]:
+    """Runs products, convolutions and attention in `dtype`, and statistics and losses in float32.
+
+    `autocast(None)` turns this off for a block.
+    """
+    if dtype not in (None, dtypes.float16, dtypes.bfloat16):
+        raise TypeError(f"autocast: dtype must be aj.bfloat16, aj.float16 or None, not {dtype!r}")
+    with using(autocast=dtype):
+        yield
+
+
+@contextmanager
+def allow_tf32() -> Iterator[None]:
+    """Lets a device round the operands of float32 products to 10 bits of mantissa, where that is faster."""
+    with using(tf32=True):
+        yield

@@ -1,0 +1,183 @@
+"""`aj.compile`: finding the trace that holds for a call, or making one."""
+
+import functools
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MethodType
+from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
+
+from adjoin.core import nest
+from adjoin.core.device import Device
+from adjoin.core.graph import TraceError
+from adjoin.core.modes import modes, using
+from adjoin.core.tensor import Tensor
+from adjoin.jit.explain import explain
+from adjoin.jit.state import SharedArena
+from adjoin.jit.trace import Trace, outline
+from adjoin.jit.tracer import StateTracer
+from adjoin.jit.watch import Watch, last_name
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_KEY_PARTS = "the arguments' Python values", "the grad mode", "autocast", "allow_tf32", "the default device"
+_KEY_PARTS += "the arguments' shapes, dtypes or devices", "the arguments' requires_grad"
+
+
+class Compiled(Generic[P, R]):
+    """A function that runs as one program. See `aj.compile`."""
+
+    def __init__(self, function: Callable[P, R], max_traces: int) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function = function
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._max_traces = max_traces
+        self._traces: list[Trace] = []
+        self._by_key: dict[Hashable, list[Trace]] = {}
+        self._last: tuple[tuple[Any, ...], Trace] | None = None
+        self._arenas: dict[Device, SharedArena] = {}
+        self._warned = False
+        self._lock = threading.RLock()
+
+    @property
+    def traces(self) -> int:
+        """How many times the function has been traced."""
+        return len(self._traces)
+
+    def explain(self) -> str:
+        """For each trace: why it was made, its kernels and what is fused in them, its memory, what it watches."""
+        return explain(self._name, self._traces)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        # Inside another trace it becomes part of that one. Inside aj.grad its backward pass may be
+        # differentiated again, which takes the ops one by one.
+        if modes.tracer is not None or modes.inside_grad:
+            return self._function(*args, **kwargs)
+        roots: list[Any] = [self._function]
+        tensors: Sequence[Any] = args
+        form: Hashable = None
+        if kwargs or not all([isinstance(arg, Tensor) for arg in args]):
+            structure, tensors = nest.flatten((args, kwargs))
+            form = outline(structure, roots)
+        specs = tuple([tensor._value.spec.plain() for tensor in tensors])
+        origins = tuple([type(tensor._origin) for tensor in tensors])
+        key = form, modes.grad, modes.autocast, modes.tf32, modes.devices[-1:], specs, origins
+        with self._lock:
+            for trace in self._by_key.get(key, ()):
+                if trace.surely_holds(roots, tensors):
+                    return trace.replay(tensors)  # type: ignore[no-any-return]
+            return self._call_slowly(key, roots, tensors, args, kwargs)  # type: ignore[no-any-return]
+
+    def _call_slowly(
+        self, key: tuple[Any, ...], objects: list[Any], tensors: Sequence[Tensor], args: Any, kwargs: Any
+    ) -> Any:
+        roots = {self._name: objects[0]} | {
+            f"argument {type(x).__name__} {i}": x for i, x in enumerate(objects[1:], 1)
+        }
+        reason = self._new_key_reason(key)
+        for trace in self._by_key.get(key, ()):
+            difference = trace.difference(roots, tensors)
+            if difference is None:
+                return trace.replay(tensors)
+            reason = f"a change in {difference}"
+        if len(self._traces) < self._max_traces:
+            return self._trace(key, reason, roots, tensors, args, kwargs)
+        if not self._warned:
+            self._warned = True
+            ((usual, _),) = Counter([reason, *(trace.reason for trace in self._traces[1:])]).most_common(1)
+            message = f"{self._name} has been traced {self._max_traces} times, mostly after {usual}"
+            warnings.warn(
+                f"{message}; further variants run eagerly. Pass what changes as a tensor.", stacklevel=3
+            )
+        return self._function(*args, **kwargs)
+
+    def _new_key_reason(self, key: tuple[Any, ...]) -> str:
+        if self._last is None:
+            return "the first call"
+        changed = [part for part, new, old in zip(_KEY_PARTS, key, self._last[0]) if new != old]
+        return f"a change in {' and '.join(changed or self._last[1].data_changes)}"
+
+    def _trace(
+        self,
+        key: tuple[Any, ...],
+        reason: str,
+        roots: Mapping[str, Any],
+        tensors: Sequence[Tensor],
+        *call: Any,
+    ) -> Any:
+        structure = nest.flatten(call)[0]
+        args, kwargs = copies = nest.unflatten(structure, tensors)
+        tracer, watch = StateTracer(), Watch(roots)
+        try:
+            with using(tracer=tracer):
+                result = watch.run(lambda: self._function(*args, **kwargs))
+            _refuse_changed_arguments(structure, tensors, copies)
+            trace = Trace(self._name, tracer, watch, tensors, result, self._arena)
+            self._refuse_endless_changes(key, trace)
+            trace.run(tensors, trace.made)
+        except BaseException:
+            watch.undo()
+            raise
+        trace.made, trace.reason = [], reason
+        self._traces.append(trace)
+        self._last = key, trace
+        if trace.repeatable:
+            self._by_key.setdefault(key, []).append(trace)
+        return result
+
+    def _arena(self, device: Device) -> SharedArena:
+        return self._arenas.setdefault(device, SharedArena(device))
+
+    def _refuse_endless_changes(self, key: tuple[Any, ...], trace: Trace) -> None:
+        """Raises if this trace, like the last, was made useless by what it did itself."""
+        if self._last is None or self._last[0] != key:
+            return
+        for path in trace.data_changes:
+            if path in self._last[1].data_changes:
+                raise TraceError(
+                    f"the code {trace.snapshot.reach.line_of(last_name(path))} changes {path} on every call, so "
+                    "no trace can be used twice; do that outside the compiled function, or keep it in a tensor"
+                )
+
+
+def _refuse_changed_arguments(structure: nest.Structure, tensors: Sequence[Tensor], copies: Any) -> None:
+    now, held = nest.flatten(copies)
+    if outline(now, []) != outline(structure, []) or list(map(id, held)) != list(map(id, tensors)):
+        raise TraceError(
+            "a compiled function cannot add, remove or replace entries of a list, dict or dataclass argument; "
+            "return the new values, or write into the tensors with `x[...] = value`"
+        )
+
+
+class _Compilable(Protocol):
+    def _compiled(self, compile: Callable[[Callable[..., Any]], Compiled[..., Any]]) -> Self: ...
+
+
+M = TypeVar("M", bound=_Compilable)
+
+
+@overload
+def compile(function: M, /, *, max_traces: int = 64) -> M: ...
+@overload
+def compile(function: Callable[P, R], /, *, max_traces: int = 64) -> Compiled[P, R]: ...
+@overload
+def compile(*, max_traces: int = 64) -> Callable[[Callable[P, R]], Compiled[P, R]]: ...
+def compile(function: Any = None, /, *, max_traces: int = 64) -> Any:
+    """Makes a function or a module run as one fused program. It returns what it would eagerly, or raises.
+
+    The function may be a whole training step. Its state is found, not declared, and it is traced again when a
+    shape, a mode or any Python data that it reads has changed. After `max_traces` traces, further variants
+    run eagerly. `explain()` on the result shows what was made of it.
+    """
+    if function is None:
+        return functools.partial(compile, max_traces=max_traces)
+    if not callable(function):
+        raise TypeError(f"compile: expected a function or a module, not {type(function).__name__}")
+    if hasattr(type(function), "_compiled"):
+        return function._compiled(lambda forward: Compiled(forward, max_traces))
+    return Compiled(function, max_traces)

@@ -1,0 +1,151 @@
+"""Running a compiled program on state that stays at fixed addresses.
+
+A program is linked to the buffers of its parameters and other state, and updates them in place. Tensors
+are values all the same: before a run, whoever else holds the old contents is moved to a copy.
+"""
+
+import operator
+import sys
+import weakref
+from collections.abc import Sequence
+from functools import lru_cache
+
+from adjoin.backend import Buffer, Run
+from adjoin.compiler.plan import Plan, compile_graph
+from adjoin.core import dtypes
+from adjoin.core.device import Device
+from adjoin.core.graph import Graph
+from adjoin.core.modes import untraced
+from adjoin.core.tensor import Tensor
+from adjoin.core.value import Spec, Storage, Value
+from adjoin.ops.views import contiguous
+
+_value = operator.attrgetter("_value")
+_source = operator.attrgetter("_value.source")
+_buffer = operator.attrgetter("_value.source.buffer")
+_spec = operator.attrgetter("_value.spec")
+
+
+def copy_bytes(device: Device, target: Buffer, source: Buffer, size: int) -> None:
+    if size:
+        _copier(device, size)([target, source])
+
+
+@lru_cache(1024)
+def _copier(device: Device, size: int) -> Run:
+    dtype = dtypes.uint8 if size % 4 else dtypes.int32
+    spec = Spec((size // dtype.itemsize,), dtype, device)
+    target, source = Value(spec, None), Value(spec, None)
+    plan = compile_graph(Graph([target, source], [], [source]), [spec, spec], device, [0], generic=True)
+    return device.backend.link(plan.program, {})
+
+
+def laid_out(value: Value, spec: Spec) -> Value:
+    """`value` with the dense layout of `spec`."""
+    if value.spec is spec:
+        return value
+    with untraced():
+        return contiguous(Tensor(value), strides=spec.strides)._value
+
+
+class Home:
+    """A buffer that programs are linked to, and the storage that lives in it now."""
+
+    def __init__(self, storage: Storage) -> None:
+        self.buffer = storage.buffer
+        self.occupant = weakref.ref(storage)
+        storage.home = self
+
+    @staticmethod
+    def of(tensor: Tensor, spec: Spec, taken: set["Home"]) -> "Home":
+        """Where the tensor is now, if that can be a home that no other slot has taken. Else a new one."""
+        storage: Storage = tensor._value.source
+        if tensor._value.spec is not spec or storage.size != spec.nbytes or storage.home in taken:
+            storage = Storage(spec.device.backend.allocate(spec.nbytes), spec.nbytes)
+        home: Home = storage.home or Home(storage)
+        taken.add(home)
+        return home
+
+    def admit(self, tensor: Tensor, spec: Spec, written: bool) -> None:
+        """Makes `tensor` live here, and alone if it is about to be `written`."""
+        is_here = tensor._value.source.buffer is self.buffer and tensor._value.spec is spec
+        if is_here and (not written or tensor._owns_memory()):
+            return
+        device = spec.device
+        if occupant := self.occupant():
+            elsewhere = device.backend.allocate(spec.nbytes)
+            copy_bytes(device, elsewhere, self.buffer, spec.nbytes)
+            occupant.buffer, occupant.home = elsewhere, None
+        if not is_here:
+            copy_bytes(device, self.buffer, laid_out(tensor._value, spec).buffer, spec.nbytes)
+        storage = Storage(self.buffer, spec.nbytes, self)
+        self.occupant = weakref.ref(storage)
+        tensor._value = Value(spec, storage)
+
+
+class SharedArena:
+    """The scratch memory of one compiled function on one device. Its traces never run at the same time."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.size = 0
+        self.buffer: Buffer = None
+        self.users: weakref.WeakSet[Executable] = weakref.WeakSet()
+
+    def reserve(self, size: int) -> None:
+        if size > self.size:
+            for user in self.users:  # they link again when next used, and meanwhile let the old memory go
+                user.run = None
+            self.size, self.buffer = 0, None
+            self.size, self.buffer = size, self.device.backend.allocate(size)
+
+
+class Executable:
+    """A graph compiled for one device. Its inputs are state with homes, then inputs that move."""
+
+    def __init__(
+        self, graph: Graph, state: Sequence[Tensor], written: int, moving: Sequence[Spec], arena: SharedArena
+    ) -> None:
+        """The graph's first `written` outputs are the new values of the first `written` tensors of `state`."""
+        specs = [spec if spec.dense else spec.plain() for spec in (*map(_spec, state), *moving)]
+        self.state_specs, self.moving_specs = specs[: len(state)], specs[len(state) :]
+        self.plan: Plan = compile_graph(graph, specs, arena.device, range(written), generic=False)
+        self.written = written
+        taken: set[Home] = set()
+        self.homes = [Home.of(tensor, spec, taken) for tensor, spec in zip(state, specs)]
+        self.buffers = [home.buffer for home in self.homes]
+        self.views_inputs = any(result.slot < self.plan.inputs for result in self.plan.results)
+        self.arena = arena
+        self.run: Run | None = None
+
+    def link(self) -> Run:
+        plan, fixed = self.plan, dict(enumerate(self.buffers))
+        if plan.arena:
+            self.arena.reserve(plan.arena)
+            self.arena.users.add(self)
+            fixed[len(plan.program.sizes) - 1] = self.arena.buffer
+        self.run = (
+            plan.device.backend.link(plan.program, fixed) if plan.program.steps else lambda buffers: None
+        )
+        return self.run
+
+    def _at_home(self, state: Sequence[Tensor]) -> bool:
+        # As in `Tensor._owns_memory`, a count of 2 means that only the tensor holds the object.
+        written = state[: self.written]
+        return (
+            all(map(operator.is_, map(_buffer, state), self.buffers))
+            and list(map(_spec, state)) == self.state_specs
+            and sum(map(sys.getrefcount, map(_value, written))) == 2 * self.written
+            and sum(map(sys.getrefcount, map(_source, written))) == 2 * self.written
+        )
+
+    def __call__(self, state: Sequence[Tensor], moving: Sequence[Value]) -> list[Value]:
+        run = self.run or self.link()
+        if not self._at_home(state):
+            for i, (home, tensor, spec) in enumerate(zip(self.homes, state, self.state_specs)):
+                home.admit(tensor, spec, i < self.written)
+        moving = list(map(laid_out, moving, self.moving_specs))
+        allocate = self.plan.device.backend.allocate
+        new = [Storage(allocate(size), size) for size in self.plan.fresh]
+        run([value.buffer for value in moving] + [storage.buffer for storage in new])
+        return self.plan.values([*map(_value, state), *moving] if self.views_inputs else (), new)

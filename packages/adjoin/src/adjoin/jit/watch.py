@@ -1,0 +1,119 @@
+"""Watching user code while it is traced: what it can reach, what it changes, and what no replay could do."""
+
+import os
+import pickle
+import random
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from adjoin.core.graph import TraceError
+from adjoin.core.modes import modes
+from adjoin.jit.code import Reach, is_library
+from adjoin.jit.places import Namespace, Place
+from adjoin.jit.snapshot import Snapshot
+
+_FIXES = {
+    "generator": "draws from {}, and a replay would repeat the same numbers; use aj.random, or pass them in",
+    "iterator": "advances the iterator {}, which a replay would not; take the item outside and pass it in",
+}
+
+
+class Change(NamedTuple):
+    """The entries of one container that the traced code set."""
+
+    place: Place
+    values: dict[Any, Any]
+
+
+def _user_line(frame: FrameType | None) -> str:
+    while frame and frame.f_back and is_library(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def last_name(path: str) -> str:
+    """The variable or attribute that a path ends with."""
+    return path.split("[")[0].rpartition(".")[2]
+
+
+class Watch:
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self.roots = roots
+        self.snapshot = Snapshot(roots, Reach())
+        self._refusal: str | None = None
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        """Calls `function`. Raises if it does something that a replay could not."""
+        numpy_state = pickle.dumps(np.random.get_state())
+        profiler: Any = sys.getprofile()
+        sys.setprofile(self._on_event)
+        try:
+            result = function()
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+            if hasattr(profiler, "enable"):  # cProfile's hook is not a function
+                profiler.enable()
+        reach = self.snapshot.reach
+        if pickle.dumps(np.random.get_state()) != numpy_state:
+            self._refuse(reach.line_of("random"), "generator", "np.random")
+        for probe in self.snapshot.probes.values():
+            if probe.kind != "data" and probe.read() != probe.before:
+                self._refuse(reach.line_of(last_name(probe.path)), probe.kind, probe.path)
+        if self._refusal:
+            raise TraceError(self._refusal)
+        return result
+
+    def _refuse(self, where: str, kind: str, what: str) -> None:
+        self._refusal = self._refusal or f"the code {where} {_FIXES[kind].format(what)}"
+
+    def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            code = frame.f_code
+            if is_library(code.co_filename) or code.co_name == "<module>":
+                return
+            if code not in self.snapshot.reach.codes:
+                self.snapshot.extend(code, frame.f_globals)
+            for path, iterator in self.snapshot.iterators.items():
+                if getattr(iterator, "gi_frame", None) is frame:
+                    self._refuse(_user_line(frame.f_back), "iterator", path)
+        elif event == "c_call" and modes.tracer is not None:
+            if function is os.urandom or isinstance(getattr(function, "__self__", None), random.Random):
+                self._refuse(_user_line(frame), "generator", "Python's or NumPy's random numbers")
+            elif function is next and not is_library(frame.f_code.co_filename):
+                # Some iterators show no progress. One that the code names is taken to be the one advanced.
+                names = (*frame.f_code.co_names, *frame.f_code.co_freevars, *frame.f_code.co_varnames)
+                for path in self.snapshot.iterators:
+                    if last_name(path) in names or path.startswith("argument"):
+                        self._refuse(_user_line(frame), "iterator", path)
+
+    def changes(self) -> list[Change]:
+        """What has been set in the containers that the code can reach."""
+        found = [
+            Change(place, place.changed(self._can_reach(place))) for place in self.snapshot.places.values()
+        ]
+        return [change for change in found if change.values]
+
+    def _can_reach(self, place: Place) -> Callable[[Any], bool]:
+        watched, reach = place.watched, self.snapshot.reach
+        if watched is None:
+            return lambda key: True
+        is_globals = isinstance(place, Namespace) and not place.path
+        return lambda key: key in watched or (not is_globals and key in reach.attributes)
+
+    def changed_data(self) -> list[str]:
+        """The paths of the arrays and sets that have been written to."""
+        probes = self.snapshot.probes.values()
+        return [probe.path for probe in probes if probe.kind == "data" and probe.read() != probe.before]
+
+    def undo(self) -> None:
+        """Puts the containers back as they were, so that a failed trace leaves no tensors without data."""
+        for place, values in self.changes():
+            place.restore(values)
+
+    def before(self) -> Snapshot:
+        """The snapshot that a call just like this one would take, given all the code that ran."""
+        return Snapshot(self.roots, self.snapshot.reach, self.snapshot)

@@ -1,0 +1,132 @@
+"""Writes. They change the tensor that is written to and no other, and refuse where another was meant."""
+
+import weakref
+from typing import Any
+
+import adjoin as aj
+from adjoin.compiler.builder import Builder, within
+from adjoin.compiler.stages import Region
+from adjoin.core import dtypes
+from adjoin.core.modes import modes
+from adjoin.core.op import Composite, Primitive
+from adjoin.core.tensor import LEAF, Tensor
+from adjoin.core.value import Value
+from adjoin.ops.creation import zeros_like
+from adjoin.ops.elementwise import to_dtype, where
+from adjoin.ops.gather import scatter
+from adjoin.ops.host import asarray
+from adjoin.ops.indexing import Selection, parse
+from adjoin.ops.shapes import broadcast
+from adjoin.ops.views import broadcast_to, flip, getitem, identity, moveaxis
+
+
+@Primitive
+def _detach(build: Builder, x: Value) -> Value:
+    return x
+
+
+def detach(x: Tensor) -> Tensor:
+    # A trace must show the cut, since graphs are differentiated again.
+    alias = Tensor(x._value) if modes.tracer is None else _detach(x)
+    alias._alias_of = weakref.ref(x) if x._is_state else x._alias_of
+    return alias
+
+
+def copy(x: Tensor) -> Tensor:
+    return identity(x)
+
+
+def _check_writable(x: Tensor, op: str) -> None:
+    if x._alias_of and x._alias_of() is not None:
+        raise RuntimeError(
+            f"{op}: this tensor was detached from a parameter or buffer, which a write to it would not change; "
+            "write `p[...] = value` under aj.no_grad(), or take a .copy() of your own"
+        )
+    if modes.grad and x._origin is LEAF:
+        raise RuntimeError(f"{op}: this tensor takes gradients; write to it under `with aj.no_grad():`")
+
+
+def in_place(name: str, x: Tensor, other: Any) -> Tensor:
+    """`x += other` and its kin."""
+    _check_writable(x, name)
+    result: Tensor = getattr(aj, name)(x, other)
+    if result.shape != x.shape:
+        raise ValueError(f"{name}: the result has shape {result.shape} and cannot be stored in {x.shape}")
+    if result.dtype.is_float > x.dtype.is_float or (x.dtype is dtypes.bool and result.dtype is not x.dtype):
+        raise TypeError(f"{name}: the result is {result.dtype} and cannot be stored in {x.dtype}")
+    x._become(to_dtype(result, x.dtype))
+    x._base = None
+    return x
+
+
+@Primitive
+def _put(build: Builder, x: Value, piece: Value, *, region: Region) -> Value:
+    """`x` with `piece` in `region`."""
+    if piece.spec.size in (0, x.spec.size):
+        return build.laid_out(piece, x.spec.strides if x.spec.dense else None) if piece.spec.size else x
+    result = build.revision(x)
+    build.copy_into(within(result, piece.spec.shape, region), piece)
+    return result
+
+
+@_put.gradient
+def _(g: Tensor, out: Tensor, x: Tensor, piece: Tensor, region: Region) -> tuple[Tensor, Tensor]:
+    return _put(g, zeros_like(piece), region=region), getitem(
+        g, sizes=piece.shape, region=region, shape=piece.shape
+    )
+
+
+def _fitted(value: Tensor, shape: tuple[int, ...]) -> Tensor:
+    extra = value.ndim - len(shape)
+    if extra > 0 and value.shape[:extra] == (1,) * extra:
+        value = value.reshape(value.shape[extra:])
+    if broadcast("assignment", value.shape, shape) != shape:
+        raise ValueError(
+            f"assignment: a value of shape {value.shape} does not fit the selected shape {shape}"
+        )
+    return broadcast_to(value, shape)
+
+
+@Composite
+def _assignment(x: Tensor, value: Tensor, *indices: Tensor, selection: Selection) -> Tensor:
+    value = to_dtype(value, x.dtype)
+    piece = _scattered(x, value, indices, selection) if indices else _fitted(value, selection.shape)
+    if selection.flipped:
+        piece = flip(piece, axis=selection.flipped)
+    return _put(x, piece.reshape(selection.sizes), region=selection.region)
+
+
+def _scattered(x: Tensor, value: Tensor, indices: tuple[Tensor, ...], selection: Selection) -> Tensor:
+    """The selected region with `value` written at `indices`."""
+    places = selection.normalized(indices)
+    picked, at = places[0].shape, selection.position
+    others = tuple(size for axis, size in enumerate(selection.shape) if axis not in selection.indexed)
+    value = _fitted(value, others[:at] + picked + others[at:])
+    # With the axes before the first index as a batch, neighbouring indices need no axes moved.
+    batch = selection.indexed[0]
+    together = range(batch, batch + len(indices))
+    value = moveaxis(value, range(at, at + len(picked)), range(batch, batch + len(picked)))
+    places = [broadcast_to(index, others[:batch] + picked) for index in places]
+    target = moveaxis(selection.sliced(x), selection.indexed, together)
+    return moveaxis(scatter(target, value, places, batch, accumulate=False), together, selection.indexed)
+
+
+def set_item(x: Tensor, key: Any, value: Any) -> None:
+    _check_writable(x, "assignment")
+    if x._base and x._base() is not None:
+        raise RuntimeError(
+            "assignment: this tensor is a view, and a write to it would not change its source; "
+            "write `x[i, j] = v` and not `x[i][j] = v`, or take a .copy() of your own"
+        )
+    if not isinstance(value, Tensor):
+        make = (
+            aj.full if isinstance(value, int | float) else lambda _, data, **options: asarray(data, **options)
+        )
+        value = make((), value, dtype=x.dtype, device=x.device)
+    is_mask = isinstance(key, Tensor) and key.dtype is dtypes.bool and key.shape == x.shape[: key.ndim]
+    if is_mask and value.ndim <= x.ndim - key.ndim:
+        # The same value for every selected place: no need to read the mask, so this compiles.
+        mask = key.reshape(key.shape + (1,) * (x.ndim - key.ndim))
+        key, value = ..., where(mask, _fitted(to_dtype(value, x.dtype), x.shape[key.ndim :]), x)
+    selection, indices = parse(x, key)
+    _assignment.update([x], value, *indices, selection=selection)

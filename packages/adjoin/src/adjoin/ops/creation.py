@@ -1,0 +1,158 @@
+"""Tensors made from nothing, on the device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from adjoin.backend import Expr, const
+from adjoin.compiler.builder import Builder
+from adjoin.core import dtypes
+from adjoin.core.device import Device
+from adjoin.core.device import device as find_device
+from adjoin.core.dtypes import DType, Number
+from adjoin.core.op import Composite, Primitive
+from adjoin.core.tensor import Tensor, require_tensors
+from adjoin.core.value import Shape, Value
+from adjoin.ops.elementwise import to_dtype, where
+from adjoin.ops.shapes import as_shape
+
+Sizes = int | Sequence[int]
+Where = Device | str | None
+
+
+@Primitive
+def _full(build: Builder, *, shape: Shape, fill: Expr, device: Device) -> Value:
+    return build.constant_array(shape, fill)
+
+
+@Primitive
+def iota(build: Builder, *, size: int, device: Device) -> Value:
+    """0, 1, 2, … as int64."""
+    return build.fill(build.empty((size,), dtypes.int64), lambda read, at: at[0].expr, [], 1)
+
+
+def as_number(op: str, value: Any) -> Number:
+    number = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(number, int | float):
+        raise TypeError(f"{op}: expected a number, not {type(value).__name__}")
+    return number
+
+
+def full(shape: Sizes, fill_value: Number, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """A tensor of `shape` with every element `fill_value`."""
+    fill_value = as_number("full", fill_value)
+    dtype = dtypes.checked("full", dtype or dtypes.of_number(fill_value))
+    return _full(shape=as_shape("full", shape), fill=const(fill_value, dtype), device=find_device(device))
+
+
+def zeros(shape: Sizes, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """A tensor of zeros, float32 by default."""
+    return full(as_shape("zeros", shape), 0.0, dtype=dtype, device=device)
+
+
+def ones(shape: Sizes, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """A tensor of ones, float32 by default."""
+    return full(as_shape("ones", shape), 1.0, dtype=dtype, device=device)
+
+
+def full_like(
+    x: Tensor, /, fill_value: Number, *, dtype: DType | None = None, device: Where = None
+) -> Tensor:
+    """`full` with the shape, dtype and device of `x`."""
+    require_tensors("full_like", x)
+    return full(x.shape, fill_value, dtype=dtype or x.dtype, device=device or x.device)
+
+
+def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """Zeros with the shape, dtype and device of `x`."""
+    return full_like(x, 0, dtype=dtype, device=device)
+
+
+def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """Ones with the shape, dtype and device of `x`."""
+    return full_like(x, 1, dtype=dtype, device=device)
+
+
+@Composite
+def _arange(*, size: int, start: float, step: float, dtype: DType, device: Device) -> Tensor:
+    steps = iota(size=size, device=device)
+    if not (float(start).is_integer() and float(step).is_integer() and abs(start) + abs(step) * size < 2**63):
+        precise = dtypes.float64 if dtypes.float64 in device.backend.dtypes else dtypes.float32
+        return to_dtype(to_dtype(steps, precise) * step + start, dtype)
+    return to_dtype(steps * int(step) + int(start), dtype)
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    *,
+    dtype: DType | None = None,
+    device: Where = None,
+) -> Tensor:
+    """The numbers from `start` up to but not including `stop`, `step` apart. One argument is `stop`."""
+    start, stop, step = (
+        as_number("arange", n) for n in ((0, start, step) if stop is None else (start, stop, step))
+    )
+    if step == 0 or not math.isfinite((stop - start) / step):
+        raise ValueError(f"arange: steps of {step} do not lead from {start} to {stop}")
+    dtype = dtypes.checked("arange", dtype or dtypes.of_number(start + stop + step))
+    size = max(
+        0,
+        int(-((start - stop) // step))
+        if isinstance(start + stop + step, int)
+        else math.ceil((stop - start) / step),
+    )
+    return _arange(size=size, start=start, step=step, dtype=dtype, device=find_device(device))
+
+
+def linspace(
+    start: float,
+    stop: float,
+    /,
+    num: int,
+    *,
+    dtype: DType | None = None,
+    device: Where = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`."""
+    (num,) = as_shape("linspace", num)
+    dtype, step = dtypes.checked("linspace", dtype or dtypes.float32), (stop - start) / max(1, num - endpoint)
+    points = _arange(size=num, start=start, step=step, dtype=dtype, device=find_device(device))
+    if endpoint and num > 1:
+        points = where(arange(num, device=device) == num - 1, full_like(points, stop), points)
+    return points
+
+
+def diagonals(rows: int, columns: int, device: Device) -> Tensor:
+    """For each place in a matrix, how far it is to the right of the main diagonal."""
+    return iota(size=columns, device=device) - iota(size=rows, device=device).reshape(rows, 1)
+
+
+def eye(
+    n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: DType | None = None, device: Where = None
+) -> Tensor:
+    """A matrix with ones on diagonal `k`, and zeros elsewhere."""
+    rows, columns = as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
+    return (diagonals(rows, columns, find_device(device)) == k).astype(dtype or dtypes.float32)
+
+
+def _diagonals_of(op: str, x: Tensor) -> Tensor:
+    require_tensors(op, x)
+    if x.ndim < 2:
+        raise ValueError(f"{op}: shape {x.shape} is not a matrix or a stack of them")
+    return diagonals(x.shape[-2], x.shape[-1], x.device)
+
+
+def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
+    """`x` with zeros above diagonal `k`."""
+    return where(_diagonals_of("tril", x) <= k, x, False)
+
+
+def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
+    """`x` with zeros below diagonal `k`."""
+    return where(_diagonals_of("triu", x) >= k, x, False)

@@ -1,0 +1,142 @@
+"""Reading and writing at places that are themselves data."""
+
+import math
+from collections.abc import Sequence
+
+from adjoin.backend import Expr
+from adjoin.compiler.builder import Builder
+from adjoin.compiler.index import Index
+from adjoin.compiler.stages import Position, Read
+from adjoin.core import dtypes
+from adjoin.core.op import Composite, Primitive
+from adjoin.core.tensor import Tensor, require_tensors
+from adjoin.core.value import Value
+from adjoin.ops.bounds import as_int64, check_indices
+from adjoin.ops.creation import iota, zeros, zeros_like
+from adjoin.ops.elementwise import to_dtype, where, widened
+from adjoin.ops.shapes import as_axis, broadcast, replaced
+from adjoin.ops.views import broadcast_to, moveaxis
+
+
+@Primitive
+def gather(build: Builder, x: Value, *indices: Value, batch: int = 0) -> Value:
+    """`out[b, j, r] = x[b, indices[0][b, j], indices[1][b, j], …, r]`, where `b` is `batch` axes.
+
+    The indices are int64 and share a shape. One out of range reads the nearest element, and gives no gradient.
+    """
+    places = indices[0].spec.shape
+    sizes, rest = x.spec.shape[batch : batch + len(indices)], x.spec.shape[batch + len(indices) :]
+
+    def body(read: Read, at: Position) -> Expr:
+        chosen = [Index.of(read(index, at[: len(places)]), size) for index, size in zip(indices, sizes)]
+        return read(x, [*at[:batch], *chosen, *at[len(places) :]])
+
+    return build.fill(build.empty(places + rest, x.spec.dtype), body, [x, *indices], 2)
+
+
+@gather.gradient
+def _(g: Tensor, out: Tensor, x: Tensor, *indices: Tensor, batch: int = 0) -> Tensor:
+    empty = zeros(x.shape, dtype=x.dtype.wide, device=x.device)
+    return to_dtype(scatter(empty, widened(g), indices, batch, accumulate=True), x.dtype)
+
+
+@Primitive
+def _scatter(build: Builder, target: Value, index: Value, source: Value, *, accumulate: bool) -> Value:
+    return build.scatter(target, index, source, accumulate)
+
+
+@_scatter.gradient
+def _(
+    g: Tensor, out: Tensor, target: Tensor, index: Tensor, source: Tensor, accumulate: bool
+) -> list[Tensor | None]:
+    lands = index >= 0
+    if not accumulate:  # of several writes to one row, only the last counts
+        turns = broadcast_to(iota(size=index.shape[1], device=g.device), index.shape)
+        blank = zeros((*target.shape[:2], 1), dtype=dtypes.int64, device=g.device)
+        last = _scatter(blank, index, turns[..., None], accumulate=False)
+        lands &= gather(last, index, batch=1)[..., 0] == turns
+    kept = g if accumulate else _scatter(g, index, zeros_like(source), accumulate=False)
+    return [kept, None, where(lands[..., None], gather(g, index, batch=1), 0)]
+
+
+def scatter(
+    target: Tensor, source: Tensor, indices: Sequence[Tensor], batch: int, accumulate: bool
+) -> Tensor:
+    """The reverse of `gather`: `target` with `source` put, or added, at `indices`. Bad ones are skipped."""
+    sizes = target.shape[batch : batch + len(indices)]
+    row, inside = indices[0], (indices[0] >= 0) & (indices[0] < sizes[0])
+    for index, size in zip(indices[1:], sizes[1:]):
+        row, inside = row * size + index, inside & (index >= 0) & (index < size)
+    outer, width = math.prod(target.shape[:batch]), math.prod(target.shape[batch + len(indices) :])
+    count = math.prod(row.shape[batch:])
+    flat = target.reshape(outer, math.prod(sizes), width), where(inside, row, -1).reshape(outer, count)
+    return _scatter(*flat, source.reshape(outer, count, width), accumulate=accumulate).reshape(target.shape)
+
+
+def from_front(index: Tensor, size: int) -> Tensor:
+    """Indices as int64, with negative ones counted from the end."""
+    index = as_int64(index)
+    return where(index < 0, index + size, index)
+
+
+@Composite
+def _take(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    index = broadcast_to(from_front(indices, x.shape[axis]), x.shape[:axis] + indices.shape)
+    return gather(x, index, batch=axis)
+
+
+def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
+    """The slices of `x` at `indices` along `axis`. With no axis, `x` is flattened first."""
+    require_tensors("take", x, indices)
+    x, axis = (x.reshape(-1), 0) if axis is None else (x, as_axis("take", axis, x.ndim))
+    check_indices("take", indices, x.shape[axis], from_end=True)
+    return _take(x, indices, axis=axis)
+
+
+@Composite
+def _take_along_axis(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    if indices.ndim != x.ndim:
+        raise ValueError(f"take_along_axis: indices {indices.shape} must have as many axes as x {x.shape}")
+    others = broadcast("take_along_axis", replaced(x.shape, axis), replaced(indices.shape, axis))
+    rows = broadcast_to(moveaxis(x, axis, -1), (*others, x.shape[axis]))
+    index = broadcast_to(
+        moveaxis(from_front(indices, x.shape[axis]), axis, -1), (*others, indices.shape[axis])
+    )
+    return moveaxis(gather(rows, index, batch=len(others)), -1, axis)
+
+
+def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
+    """From each line of `x` along `axis`, the elements at that line's `indices`."""
+    require_tensors("take_along_axis", x, indices)
+    axis = as_axis("take_along_axis", axis, x.ndim)
+    check_indices("take_along_axis", indices, x.shape[axis], from_end=True)
+    return _take_along_axis(x, indices, axis=axis)
+
+
+def dynamic_slice(x: Tensor, start: Tensor | int, size: int, /, *, axis: int = 0) -> Tensor:
+    """`size` elements from `start` on. A 0-d tensor as `start` can move without a new trace."""
+    require_tensors("dynamic_slice", x)
+    axis = as_axis("dynamic_slice", axis, x.ndim)
+    if not 0 <= size <= x.shape[axis] or (isinstance(start, Tensor) and start.ndim):
+        raise ValueError(f"dynamic_slice: needs a 0-d start and a size that fits axis {axis} of {x.shape}")
+    index = iota(size=size, device=x.device) + start
+    check_indices("dynamic_slice", index, x.shape[axis], from_end=False)
+    return _take(x, index, axis=axis)
+
+
+@Composite
+def _embedding(weight: Tensor, indices: Tensor, *, padding_idx: int | None) -> Tensor:
+    index = as_int64(indices)
+    rows = gather(weight, index)
+    return rows if padding_idx is None else where((index == padding_idx)[..., None], rows.detach(), rows)
+
+
+def embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` at `indices`, which may not be negative. Row `padding_idx` gets no gradient."""
+    require_tensors("embedding", indices, weight)
+    if weight.ndim != 2:
+        raise ValueError(f"embedding: weight must be (rows, features), not {weight.shape}")
+    if padding_idx is not None:
+        padding_idx = range(weight.shape[0])[padding_idx]
+    check_indices("embedding", indices, weight.shape[0], from_end=False)
+    return _embedding(weight, indices, padding_idx=padding_idx)

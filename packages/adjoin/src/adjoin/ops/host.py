@@ -1,0 +1,150 @@
+"""Data on its way between the host and a device, or between two devices."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adjoin.compiler.builder import Builder
+from adjoin.compiler.plan import Launch
+from adjoin.core import dtypes
+from adjoin.core.device import Device
+from adjoin.core.device import device as find_device
+from adjoin.core.dtypes import DType
+from adjoin.core.graph import Attrs, TraceError
+from adjoin.core.modes import modes, untraced
+from adjoin.core.op import Op
+from adjoin.core.tensor import LEAF, Tensor
+from adjoin.core.value import Spec, Storage, Value, download, upload
+from adjoin.ops import bounds
+from adjoin.ops.joining import stack
+from adjoin.ops.views import contiguous
+
+if TYPE_CHECKING:
+    from adjoin.core.op import Signature
+
+
+def asarray(
+    data: Any,
+    /,
+    *,
+    dtype: DType | None = None,
+    device: Device | str | None = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of `data`: a NumPy array, a number, nested lists, or a tensor.
+
+    Host data is copied. Python floats give float32 and ints int64; arrays keep their dtype. With
+    `requires_grad`, the result is a new leaf that gradients are computed for.
+    """
+    if dtype is not None:
+        dtypes.checked("asarray", dtype)
+    if _holds_tensor(data):
+        tensor = data if isinstance(data, Tensor) else _stacked(data, dtype, device)
+        tensor = tensor.to(device or tensor.device).astype(dtype or tensor.dtype)
+        if copy is False and (tensor.device, tensor.dtype) != (getattr(data, "device", None), data.dtype):
+            raise ValueError("asarray: another dtype or device needs a copy, but copy=False")
+    elif copy is False:
+        raise ValueError("asarray: host data is always copied, but copy=False")
+    else:
+        array = np.asarray(data) if dtype is None or hasattr(data, "dtype") else np.asarray(data, dtype.numpy)
+        if array.dtype.kind in "OSU":
+            raise TypeError(f"asarray: cannot make a tensor of numbers from this {type(data).__name__}")
+        if dtype is None:
+            from_python = array.dtype == np.float64 and not _holds_array(data)
+            dtype = dtypes.float32 if from_python else dtypes.from_numpy(array.dtype)
+        value = upload(array, dtype, find_device(device))
+        tensor = Tensor(value if modes.tracer is None else modes.tracer.constant(value))
+    if requires_grad:
+        tensor = tensor.detach().copy()
+        tensor.requires_grad = True
+    return tensor
+
+
+def _first(data: Any) -> Any:
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return data
+
+
+def _holds_tensor(data: Any) -> bool:
+    return isinstance(_first(data), Tensor)
+
+
+def _holds_array(data: Any) -> bool:
+    return not isinstance(_first(data), list | tuple | range) and type(_first(data)) not in (float, int, bool)
+
+
+def _stacked(items: Sequence[Any], dtype: DType | None, device: Device | str | None) -> Tensor:
+    return stack([asarray(item, dtype=dtype, device=device or _first(items).device) for item in items])
+
+
+def _fetch(value: Value) -> NDArray[Any]:
+    if not value.spec.dense:
+        with untraced():
+            value = contiguous(Tensor(value))._value
+    data = download(value)
+    bounds.report(value.spec.device)
+    return data
+
+
+def read(x: Tensor) -> NDArray[Any]:
+    if modes.tracer is not None:
+        raise TraceError(
+            "a compiled function cannot read a tensor's data (.item(), .numpy(), `if tensor:`, a boolean mask "
+            "as an index); return the tensor and read it outside, or choose with aj.where"
+        )
+    return _fetch(x._value)
+
+
+def describe(x: Tensor) -> str:
+    details = f"dtype={x.dtype}, device={x.device}" + (", requires_grad=True" if x.requires_grad else "")
+    name = type(x).__name__
+    if (
+        modes.tracer is not None
+        or not x.device.has_data
+        or not isinstance(x._value.source, Storage)
+        or not x.size
+    ):
+        return f"{name}(shape={x.shape}, {details})"
+    data = read(x).astype(x.dtype.wide.numpy)
+    return f"{name}({np.array2string(data, separator=', ', prefix=name + '(', precision=4)}, {details})"
+
+
+def rebuild(
+    kind: type[Tensor], data: NDArray[Any], device: Device, requires_grad: bool, is_state: bool
+) -> Tensor:
+    """Undoes pickling and `copy.deepcopy`."""
+    tensor = kind.__new__(kind)
+    tensor._value = upload(data, dtypes.from_numpy(data.dtype), device)
+    tensor._origin, tensor._is_state = LEAF if requires_grad else None, is_state
+    return tensor
+
+
+class _Move(Op):
+    """A copy to another device, by way of the host."""
+
+    def infer(self, specs: Sequence[Spec], attrs: Attrs, device: Device) -> Sequence[Spec]:
+        return [Spec(specs[0].shape, specs[0].dtype, attrs["device"])]
+
+    def lower(self, builder: Builder, values: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
+        raise TraceError("a compiled function runs on one device; move tensors before or after the call")
+
+    def launcher(self, signature: "Signature", specs: Sequence[Spec], updated: int) -> Launch:
+        (spec,) = signature.outputs
+        if not spec.device.has_data:
+            return lambda values: [Value(spec, Storage(None, 0))]
+        return lambda values: [upload(_fetch(values[0]), spec.dtype, spec.device)]
+
+
+transfer = _Move("to")
+transfer.gradient(lambda g, out, x, device: transfer(g, device=x.device))
+
+
+def move(x: Tensor, device: Device | str) -> Tensor:
+    if isinstance(device, DType):
+        raise TypeError(f"to: tensors change their dtype with x.astype(aj.{device})")
+    device = find_device(device)
+    return x.copy() if x.device is device else transfer(x, device=device)

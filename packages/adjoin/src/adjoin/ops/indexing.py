@@ -1,0 +1,128 @@
+"""`x[key]`, with NumPy's meaning."""
+
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from adjoin.compiler.stages import Region
+from adjoin.core import dtypes
+from adjoin.core.op import Composite
+from adjoin.core.tensor import Tensor
+from adjoin.core.value import Shape
+from adjoin.ops.bounds import check_indices
+from adjoin.ops.gather import from_front, gather
+from adjoin.ops.host import asarray
+from adjoin.ops.shapes import broadcast
+from adjoin.ops.views import broadcast_to, flip, getitem, moveaxis
+
+
+class Selection(NamedTuple):
+    """A key without its index tensors. It selects a region, reshapes and flips it, and then gathers."""
+
+    sizes: Shape
+    region: Region
+    shape: Shape
+    flipped: tuple[int, ...]
+    indexed: tuple[int, ...]
+    """The axes of `shape` that the index tensors pick from."""
+    position: int
+    """Where the index tensors' axes go in the result."""
+
+    def sliced(self, x: Tensor) -> Tensor:
+        part = getitem(x, sizes=self.sizes, region=self.region, shape=self.shape)
+        return flip(part, axis=self.flipped) if self.flipped else part
+
+    def normalized(self, indices: tuple[Tensor, ...]) -> list[Tensor]:
+        shape = broadcast("index", *[index.shape for index in indices])
+        return [
+            broadcast_to(from_front(i, self.shape[axis]), shape) for i, axis in zip(indices, self.indexed)
+        ]
+
+
+def _entries(x: Tensor, key: Any) -> list[Any]:
+    """The parts of a key, with lists and arrays as tensors, and masks as the positions that they select."""
+    entries: list[Any] = []
+    masks = []
+    for entry in key if isinstance(key, tuple) else (key,):
+        if isinstance(entry, list | tuple | range | np.ndarray):
+            data = np.asarray(entry)
+            entry = asarray(
+                data if data.size or data.dtype == bool else data.astype(np.int64), device=x.device
+            )
+        if isinstance(entry, Tensor) and entry.dtype is dtypes.bool and entry.ndim:
+            masks.append((len(entries), entry.shape))
+            entries += [asarray(positions, device=x.device) for positions in np.nonzero(entry.numpy())]
+        else:
+            entries.append(entry)
+    dots = [i for i, entry in enumerate(entries) if entry is Ellipsis]
+    spare = x.ndim - sum(entry is not None and entry is not Ellipsis for entry in entries)
+    if spare < 0 or len(dots) > 1:
+        raise IndexError(f"index: too many indices for shape {x.shape}")
+    for at, shape in masks:
+        axis = sum(spare if entry is Ellipsis else entry is not None for entry in entries[:at])
+        if shape != x.shape[axis : axis + len(shape)]:
+            raise IndexError(f"index: a mask of shape {shape} does not match axis {axis} of shape {x.shape}")
+    at = dots[0] if dots else len(entries)
+    # The dots stay, since even standing for no axes they part the indices on their two sides.
+    return entries[:at] + [slice(None)] * spare + entries[at:]
+
+
+def parse(x: Tensor, key: Any) -> tuple[Selection, list[Tensor]]:
+    """What `key` selects from `x`, and its index tensors, whose range the device is set to check."""
+    sizes, region, shape, flipped, indexed, indices = [], [], [], [], [], []
+    picks: list[int] = []  # the entries that are integers or tensors
+    position = 0
+    for i, entry in enumerate(_entries(x, key)):
+        if entry is None:
+            shape.append(1)
+        if entry is None or entry is Ellipsis:
+            continue
+        size = x.shape[len(sizes)]
+        if isinstance(entry, slice):
+            span = range(size)[entry]
+            if span.step < 0 and len(span) > 1:
+                flipped.append(len(shape))
+                span = span[::-1]
+            shape.append(len(span))
+        else:
+            position = position if picks else len(shape)
+            picks.append(i)
+            if isinstance(entry, Tensor):
+                check_indices("index", entry, size, from_end=True)
+                indexed.append(len(shape))
+                indices.append(entry)
+                shape.append(size)
+                span = range(size)
+            else:
+                start = _integer(entry, size)
+                span = range(start, start + 1)
+        sizes.append(len(span))
+        region.append((span.start if span else 0, span.step if len(span) > 1 else 1))
+    if picks and picks[-1] - picks[0] >= len(picks):
+        position = 0
+    return Selection(
+        tuple(sizes), tuple(region), tuple(shape), tuple(flipped), tuple(indexed), position
+    ), indices
+
+
+def _integer(entry: Any, size: int) -> int:
+    if isinstance(entry, bool | np.bool_) or not hasattr(entry, "__index__"):
+        raise TypeError(f"index: expected integers, slices, tensors, lists, None or ..., not {entry!r}")
+    index = operator.index(entry)
+    if not -size <= index < size:
+        raise IndexError(f"index: index {index} is out of range for size {size}")
+    return index % size
+
+
+@Composite
+def _index(x: Tensor, *indices: Tensor, selection: Selection) -> Tensor:
+    places = selection.normalized(indices)
+    picked = gather(moveaxis(selection.sliced(x), selection.indexed, range(len(indices))), *places)
+    axes = range(places[0].ndim)
+    return moveaxis(picked, axes, [selection.position + axis for axis in axes])
+
+
+def get_item(x: Tensor, key: Any) -> Tensor:
+    selection, indices = parse(x, key)
+    return _index(x, *indices, selection=selection) if indices else selection.sliced(x)

@@ -1,0 +1,177 @@
+"""`aj.kernel`: a Python function of scalars as an elementwise op."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from types import CodeType
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from adjoin.backend import Expr, cast
+from adjoin.core import dtypes
+from adjoin.core.caches import BoundedCache
+from adjoin.core.dtypes import DType
+from adjoin.core.graph import Attrs
+from adjoin.core.tensor import Tensor
+from adjoin.ops.formula import Formula, Rule, argument, pointwise, with_rule
+from adjoin.ops.scalar import Scalar, context, explore, result_type, to_expr
+
+
+class _Traced(NamedTuple):
+    attrs: Attrs
+    several: bool
+
+
+def _number_key(value: Any) -> Hashable:
+    # Equality would confuse 1 with 1.0 and 0.0 with -0.0, and never find a NaN.
+    return (type(value), value) if value and value == value else repr(value)
+
+
+class Elementwise:
+    """A function of scalars that also takes tensors. See `aj.kernel`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, function)
+        self.name = function.__name__.strip("_")
+        self.function = function
+        self._rule: Rule | None = None
+        self._traced: BoundedCache[_Traced] = BoundedCache(1024)
+
+    def __repr__(self) -> str:
+        return f"<kernel {self.name}>"
+
+    def __reduce__(self) -> str:
+        return self.function.__qualname__
+
+    def derivative(self, rule: Rule) -> Rule:
+        """Replaces the derived derivative of a kernel with one result.
+
+        `rule(t, out, *args)` gives what `out` changes by when an argument changes by `t`: a tuple with an
+        entry for each argument, or one value if there is one argument.
+        """
+        self._rule = rule
+        self._traced.clear()
+        return rule
+
+    def outside(self) -> Hashable:
+        """What else the expression depends on."""
+        return None
+
+    @overload
+    def __call__(self, x: Tensor, /, *args: Any) -> Tensor: ...
+    @overload
+    def __call__(self, *args: Any) -> Any: ...
+    def __call__(self, *args: Any) -> Any:
+        tensors, key = [], [self.outside()]
+        for arg in args:
+            if isinstance(arg, Tensor):
+                tensors.append(arg)
+                key.append(arg._value.spec.dtype)
+            elif isinstance(arg, Scalar):
+                return self._on_scalars(args)
+            else:
+                key.append(_number_key(self._plain(arg)))
+        if not tensors:
+            if context.decided is None:
+                raise TypeError(
+                    f"{self.name}: at least one operand must be a tensor; make one with aj.asarray"
+                )
+            return self._on_scalars(args)
+        attrs, several = self._traced.get(tuple(key)) or self._traced.store(tuple(key), self._trace(args))
+        results = pointwise.apply(tensors, attrs)
+        return tuple(results) if several else results[0]
+
+    def all(self, *args: Any) -> tuple[Tensor, ...]:
+        """A call, typed for kernels with several results."""
+        return tuple(self(*args))
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, np.generic):
+            return value.item()
+        if value is None or isinstance(value, int | float | str):
+            return value
+        raise TypeError(
+            f"{self.name}: operands must be tensors or numbers, not {type(value).__name__}; "
+            "convert it with aj.asarray"
+        )
+
+    def _on_scalars(self, args: Sequence[Any]) -> Any:
+        if any(isinstance(arg, Tensor) for arg in args):
+            raise TypeError(f"{self.name}: a kernel cannot read a tensor from outside; make it an argument")
+        result = explore(self.function, [arg.item() if isinstance(arg, np.generic) else arg for arg in args])
+        if self._rule is None or not isinstance(result, Scalar) or not result.dtype.is_float:
+            return result
+        return Scalar(with_rule(result.expr, [to_expr(arg, result.dtype) for arg in args], self._rule))
+
+    def _trace(self, args: Sequence[Any]) -> _Traced:
+        given = [arg.dtype for arg in args if isinstance(arg, Tensor)]
+        scalars = iter([Scalar(cast(argument(i, dtype), dtype.wide)) for i, dtype in enumerate(given)])
+        floats = [dtype for dtype in given if dtype.is_float]
+        storage = functools.reduce(dtypes.promote, floats) if floats else dtypes.float32
+        before, context.float_type = context.float_type, storage.wide
+        try:
+            result = self._on_scalars([next(scalars) if isinstance(arg, Tensor) else arg for arg in args])
+            exprs = [to_expr(value) for value in (result if isinstance(result, tuple) else [result])]
+        except (TypeError, ValueError, OverflowError) as error:
+            operands = ", ".join(repr(arg._value.spec if isinstance(arg, Tensor) else arg) for arg in args)
+            raise type(error)(f"{self.name}({operands}): {error}").with_traceback(
+                error.__traceback__
+            ) from None
+        finally:
+            context.float_type = before
+        results = tuple(cast(expr, storage) if expr.dtype is storage.wide else expr for expr in exprs)
+        return _Traced({"formula": Formula(self.name, results)}, isinstance(result, tuple))
+
+
+class _UserKernel(Elementwise):
+    """A kernel that follows changes to the numbers and kernels that it reads from outside."""
+
+    def outside(self) -> Hashable:
+        return _outside(self.function, set())
+
+
+def _names(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for c in code.co_consts if isinstance(c, CodeType) for name in _names(c))]
+
+
+def _outside(function: Any, seen: set[int]) -> Hashable:
+    names = _names(function.__code__)
+
+    def key(value: Any) -> Hashable:
+        if value is None or isinstance(value, int | float | str | np.generic):
+            return _number_key(value)
+        if id(value) in seen or type(value) is Elementwise or isinstance(value, Tensor | DType):
+            return id(value)
+        seen.add(id(value))
+        if isinstance(value, dict):
+            return tuple([(name, key(item)) for name, item in value.items()])
+        if isinstance(value, list | tuple | np.ndarray):
+            return tuple(map(key, np.ravel(value) if isinstance(value, np.ndarray) else value))
+        inner = value.function if isinstance(value, Elementwise) else value
+        if hasattr(inner, "__code__"):
+            return inner.__code__, _outside(inner, seen)
+        return tuple([key(getattr(value, name, None)) for name in names])
+
+    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    return tuple(map(key, cells + [function.__globals__.get(name) for name in names]))
+
+
+def kernel(function: Callable[..., Any]) -> Elementwise:
+    """Turns a function of scalars into an elementwise op on tensors, for every device.
+
+    The op broadcasts and fuses, and its derivative is derived. The function may use operators, `aj`'s
+    elementwise functions, other kernels and `if` on its values, and may return a tuple. Only the branch taken
+    contributes to the gradient. Python numbers reach it unchanged.
+    """
+    return _UserKernel(function)
+
+
+def builtin(function: Callable[..., Any]) -> Elementwise:
+    """`kernel` for functions that read nothing that can change, which saves looking at every call."""
+    return Elementwise(function)
+
+
+def promoted(args: Sequence[Any], floating: bool = False) -> list[Expr]:
+    """Scalars and numbers as expressions of their common type, a floating-point one if asked."""
+    dtype = result_type([*args, 1.0] if floating else args)
+    return [to_expr(arg, dtype) for arg in args]

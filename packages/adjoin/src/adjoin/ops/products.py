@@ -1,0 +1,129 @@
+"""Matrix products."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+from adjoin.compiler.builder import Builder
+from adjoin.core import dtypes
+from adjoin.core.modes import modes
+from adjoin.core.op import Primitive, Product
+from adjoin.core.tensor import Tensor, require_tensors
+from adjoin.core.value import Value
+from adjoin.ops.elementwise import to_dtype, widened
+from adjoin.ops.formula import stretched
+from adjoin.ops.reductions import sum_to, total
+from adjoin.ops.shapes import broadcast
+from adjoin.ops.views import broadcast_to
+
+
+@Primitive
+def contract(build: Builder, a: Value, b: Value, *, axes: tuple[int, ...]) -> Value:
+    """The sum of `a * b` over `axes`, which stay with size 1: every product and convolution comes to this.
+
+    The operands are floats of one dtype and rank. The result is contiguous, and not rounded to half precision.
+    """
+    shape = broadcast("contract", a.spec.shape, b.spec.shape)
+    return build.reduce("dot", [stretched(a, shape), stretched(b, shape)], axes)
+
+
+@contract.gradient
+def _(g: Tensor, out: Tensor, a: Tensor, b: Tensor, axes: tuple[int, ...]) -> list[Tensor]:
+    def gradient(x: Tensor, other: Tensor) -> Tensor:
+        repeated = tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+        return broadcast_to(to_dtype(contract(g, widened(other), axes=repeated), x.dtype), x.shape)
+
+    return [gradient(a, b), gradient(b, a)]
+
+
+def product_operands(op: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The operands of a product in one dtype: autocast's if it is on, else the one that they promote to."""
+    require_tensors(op, *tensors)
+    dtype = functools.reduce(dtypes.promote, [x.dtype for x in tensors])
+    if modes.autocast and dtype.wide is dtypes.float32:
+        dtype = modes.autocast
+    return [to_dtype(x, dtype) for x in tensors]
+
+
+def layer_operands(op: str, x: Tensor, *weights: Tensor | None) -> list[Tensor]:
+    """As `product_operands`, for an input and those of its weights that are there.
+
+    A dtype that differs is refused: float64 data from NumPy must not quietly make a whole model slow.
+    """
+    tensors = [x, *[weight for weight in weights if weight is not None]]
+    require_tensors(op, *tensors)
+    found = {tensor.dtype.wide if modes.autocast else tensor.dtype for tensor in tensors}
+    if len(found) > 1 or not x.dtype.is_float:
+        operands = ", ".join(repr(tensor._value.spec) for tensor in tensors)
+        raise TypeError(
+            f"{op}: the operands {operands} must share a floating-point dtype; convert with astype"
+        )
+    return product_operands(op, tensors) if modes.autocast else tensors
+
+
+def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """For definitions: the product of two stacks of matrices, before it is rounded to half precision."""
+    return contract(a[..., None, :], b.mT[..., None, :, :], axes=(a.ndim,))[..., 0]
+
+
+@Product
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    if a.dtype.is_float:
+        return to_dtype(wide_matmul(a, b), a.dtype)
+    return total(a[..., None] * b[..., None, :, :], (a.ndim - 1,))[..., 0, :]
+
+
+_matmul.gradient(lambda g, out, a, b: (_matmul(g, b.mT), _matmul(a.mT, g)))
+
+
+def matmul(a: Tensor, b: Tensor, /) -> Tensor:
+    """The matrix product. A vector counts as one row or column, and leading axes broadcast."""
+    a, b = product_operands("matmul", [a, b])
+    described = f"matmul: {a.shape} @ {b.shape}"
+    if not a.ndim or not b.ndim or a.dtype is dtypes.bool:
+        raise (TypeError if a.ndim and b.ndim else ValueError)(
+            f"{described}: operands need numbers and an axis"
+        )
+    inner, rows = a.shape[-1], b.shape[-min(2, b.ndim)]
+    if inner != rows:
+        raise ValueError(
+            f"{described}: inner sizes {inner} and {rows} differ; the second operand needs {inner} rows"
+        )
+    if a.ndim == b.ndim > 1 and a.shape[:-2] == b.shape[:-2]:
+        return _matmul(a, b)
+    if b.ndim <= 2:  # one large product, not many small ones
+        flat = _matmul(a.reshape(math.prod(a.shape[:-1]), inner), b if b.ndim == 2 else b[:, None])
+        return flat.reshape(a.shape[:-1] + b.shape[1:])
+    batch = broadcast(described, a.shape[:-2], b.shape[:-2])
+    left = broadcast_to(a, batch + (a.shape[-2:] if a.ndim > 1 else (1, inner)))
+    result = _matmul(left, broadcast_to(b, batch + b.shape[-2:]))
+    return result if a.ndim > 1 else result[..., 0, :]
+
+
+@Product
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = _matmul(x, weight.mT)
+    return product if bias is None else product + bias
+
+
+@_linear.gradient
+def _(g: Tensor, out: Tensor, x: Tensor, weight: Tensor, *bias: Tensor) -> list[Tensor]:
+    return [_matmul(g, weight), _matmul(g.mT, x), *[sum_to(g, b.shape) for b in bias]]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, for `x (..., in)`, `weight (out, in)` and `bias (out,)`."""
+    x, weight, *rest = layer_operands("linear", x, weight, bias)
+    if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
+        raise ValueError(
+            f"linear: input {x.shape} does not fit weight {weight.shape}: "
+            f"the input's last axis must have the weight's last size, and the weight two axes"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(
+            f"linear: bias {bias.shape} must have one entry for each row of weight {weight.shape}"
+        )
+    if x.ndim == 2:
+        return _linear(x, weight, *rest)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return _linear(rows, weight, *rest).reshape(*x.shape[:-1], weight.shape[0])
