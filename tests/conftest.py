@@ -1,0 +1,22 @@
+"""`pytest --device NAME` runs the tests on that device. Two names need no plug-in:
+
+- `reference` is the NumPy evaluator of the kernel IR.
+- `nvrtc` computes on the CPU, and compiles every kernel for CUDA as well.
+"""
+
+import runpy
+from pathlib import Path
+
+import pytest
+
+import adjoin as aj
+
+pytest_plugins = ["adjoin.testing.plugin"]
+
+
+@pytest.fixture(scope="session")
+def device_under_test(pytestconfig, request):
+    if pytestconfig.getoption("device") != "nvrtc":
+        return request.getfixturevalue("device_under_test")
+    backend = runpy.run_path(str(Path(__file__).parent / "cuda" / "nvrtc_backend.py"))["NvrtcBackend"]
+    return aj.Device("nvrtc", backend())
