@@ -25,6 +25,8 @@ from adjoin.core.gradients import Gradients, grad, value_and_grad
 from adjoin.core.graph import TraceError
 from adjoin.core.modes import allow_tf32, autocast, no_grad
 from adjoin.core.tensor import Tensor
+from adjoin.files.reading import load
+from adjoin.files.writing import save
 from adjoin.jit.function import compile
 from adjoin.ops import assignment  # noqa: F401 (Tensor's methods reach it by name)
 from adjoin.ops.creation import (
@@ -217,6 +219,7 @@ __all__ = [
     "less",
     "less_equal",
     "linspace",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -254,6 +257,7 @@ __all__ = [
     "reshape",
     "round",
     "rsqrt",
+    "save",
     "sigmoid",
     "sign",
     "sin",

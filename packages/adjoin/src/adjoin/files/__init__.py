@@ -1,0 +1,1 @@
+"""`aj.save` and `aj.load`. docs/files.md describes the format, which every later release must still read."""

@@ -1,0 +1,109 @@
+"""Reading safetensors and NumPy files, one tensor at a time. A file's kind shows in its first bytes."""
+
+import json
+import os
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from adjoin.core.device import Device
+from adjoin.core.device import device as find_device
+from adjoin.core.tensor import Tensor
+from adjoin.files.structure import CODES, METADATA, check_version, put_together
+from adjoin.ops.host import asarray
+
+_PICKLE = (
+    "it is a pickle, such as torch.save writes, and reading one can run any code; if you trust it, "
+    "open it with the program that wrote it and save it as safetensors"
+)
+_REFUSED = {
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): _PICKLE,
+    (b"version https://git-lfs",): "it is a Git LFS pointer, not the data; fetch that with `git lfs pull`",
+}
+_DAMAGE = ValueError, TypeError, EOFError, RecursionError, SafetensorError, zipfile.BadZipFile, zlib.error
+
+
+def load(path: str | os.PathLike[str], device: Device | str | None = None) -> Any:
+    """What `aj.save` wrote, with its tensors on `device`. It never unpickles.
+
+    Any other safetensors file, an index of safetensors shards or a `.npz` file gives a dict of tensors, and a
+    `.npy` file one tensor. A file that cannot be read as any of these raises `ValueError`.
+    """
+    file, device = Path(path), find_device(device)
+    try:
+        return _read(file, device, shard=False)
+    except _DAMAGE as error:
+        raise ValueError(f"load: cannot read {file}: {error}") from None
+
+
+def _read(path: Path, device: Device, shard: bool) -> Any:
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start[4:9] == b"\0\0\0\0{":  # a length far below 4 GB, then JSON
+        return _safetensors(path, device)
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        # Mapping it checks the header's shape against the file's size before anything is allocated.
+        return asarray(np.load(path, mmap_mode="r", allow_pickle=False), device=device)
+    if start.startswith(b"PK"):
+        return _npz(path, device)
+    if start.startswith(b"{") and path.suffix == ".json" and not shard:
+        return _shards(path, device)
+    for signatures, reason in _REFUSED.items():
+        if start.startswith(signatures):
+            raise ValueError(reason)
+    raise ValueError(f"it is not safetensors, .npy or .npz; it starts {start!r}" if start else "it is empty")
+
+
+def _safetensors(path: Path, device: Device) -> Any:
+    try:
+        reader = safe_open(path, framework="np")
+    except SafetensorError as error:
+        raise ValueError(f"it is a safetensors file that is cut short or damaged ({error})") from None
+    with reader, path.open("rb") as file:
+        metadata = reader.metadata() or {}
+        check_version(metadata)
+        # The library has checked the header, but does not tell the order of its names.
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop(METADATA, None)
+        tensors = {}
+        for name, entry in header.items():
+            if entry["dtype"] not in CODES.values():
+                raise ValueError(f"{name!r} is of dtype {entry['dtype']}, which adjoin does not have")
+            tensors[name] = asarray(reader.get_tensor(name), device=device)
+    return put_together(tensors, metadata)
+
+
+def _npz(path: Path, device: Device) -> dict[str, Tensor]:
+    if not zipfile.is_zipfile(path):
+        raise ValueError("it is a zip file that is cut short or damaged")
+    tensors = {}
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            if not name.endswith(".npy"):
+                raise ValueError(
+                    _PICKLE if name.endswith(".pkl") else f"it is a zip file with {name!r} in it"
+                )
+            with archive.open(name) as member:
+                array = np.lib.format.read_array(member, allow_pickle=False)
+            tensors[name.removesuffix(".npy")] = asarray(array, device=device)
+    return tensors
+
+
+def _shards(path: Path, device: Device) -> dict[str, Tensor]:
+    homes = json.loads(path.read_bytes()).get("weight_map")
+    if not isinstance(homes, dict):
+        raise ValueError('it is JSON, but has no "weight_map" as an index of shards does')
+    shards = {}
+    for home in dict.fromkeys(homes.values()):
+        try:
+            shards[home] = _read(path.with_name(home), device, shard=True)
+        except _DAMAGE as error:
+            raise ValueError(f"shard {home!r}: {error}") from None
+    for name, home in homes.items():
+        if not isinstance(shards[home], dict) or name not in shards[home]:
+            raise ValueError(f"shard {home!r} has no tensor {name!r}")
+    return {name: shards[home][name] for name, home in homes.items()}

@@ -1,0 +1,109 @@
+"""A nest as named arrays, and the metadata that says how to put them together again."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adjoin.core import dtypes
+from adjoin.core.tensor import Tensor
+
+Array = Tensor | NDArray[Any]
+Key = str | int
+
+CODES = {dtype: f"{dtype.kind[0].upper()}{dtype.itemsize * 8}" for dtype in dtypes.ALL}
+"""What safetensors calls each dtype."""
+CODES |= {dtypes.bool: "BOOL", dtypes.bfloat16: "BF16"}
+METADATA = "__metadata__"
+"""The one name that safetensors keeps for itself."""
+VERSION = "1"
+_VERSION_KEY, _NEST_KEY = "adjoin.version", "adjoin.nest"
+_MAX_DEPTH = 64
+
+
+def take_apart(nest: Any) -> tuple[dict[str, Array], dict[str, str]]:
+    """The arrays in `nest` by name, and the metadata, which a flat dict of arrays does without."""
+    arrays: dict[str, Array] = {}
+    encoded = _encode(nest, (), arrays)
+    if encoded == {"dict": [[name, {"tensor": name}] for name in arrays]}:
+        return arrays, {}
+    return arrays, {_VERSION_KEY: VERSION, _NEST_KEY: json.dumps(encoded, separators=(",", ":"))}
+
+
+def _encode(value: Any, path: tuple[Key, ...], arrays: dict[str, Array]) -> Any:
+    if len(path) > _MAX_DEPTH:
+        raise ValueError(
+            f"save: {_spelled(path[:4])}... is over {_MAX_DEPTH} levels deep, or contains itself"
+        )
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Tensor | np.ndarray):
+        name = ".".join(map(str, path)) if path else "tensor"
+        while name in arrays or name == METADATA:
+            name += "~"
+        arrays[name] = value
+        return {"tensor": name}
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        items = [_encode(item, (*path, index), arrays) for index, item in enumerate(value)]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, Mapping):
+        for key in value:
+            if not isinstance(key, Key):
+                raise TypeError(
+                    f"save: {_spelled(path)} has a key of type {type(key).__name__}; use strings or integers"
+                )
+        return {"dict": [[key, _encode(item, (*path, key), arrays)] for key, item in value.items()]}
+    advice = (
+        "save its state_dict()"
+        if hasattr(value, "state_dict")
+        else "files hold dicts, lists, tuples, tensors, numbers, strings and None"
+    )
+    raise TypeError(f"save: {_spelled(path)} is of type {type(value).__name__}; {advice}")
+
+
+def _spelled(path: tuple[Key, ...]) -> str:
+    return "nest" + "".join(f"[{key!r}]" for key in path)
+
+
+def check_version(metadata: Mapping[str, str]) -> None:
+    """Refuses a file from a later release, which might otherwise be misread."""
+    if (version := metadata.get(_VERSION_KEY, VERSION)) != VERSION:
+        raise ValueError(f"it has format version {version}, but this adjoin reads {VERSION}; upgrade adjoin")
+
+
+def put_together(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> Any:
+    """Undoes `take_apart`."""
+    if _VERSION_KEY not in metadata:
+        return tensors
+    unused = dict(tensors)
+    try:
+        nest = _decode(json.loads(metadata.get(_NEST_KEY, "")), unused)
+    except (ValueError, TypeError, RecursionError) as error:
+        raise ValueError(f"its metadata {_NEST_KEY!r} is damaged: {error}") from None
+    if unused:
+        raise ValueError(f"its metadata {_NEST_KEY!r} has no place for the tensor {next(iter(unused))!r}")
+    return nest
+
+
+def _decode(encoded: Any, unused: dict[str, Tensor]) -> Any:
+    match encoded:
+        case list(items):
+            return [_decode(item, unused) for item in items]
+        case {"tuple": list(items)}:
+            return tuple(_decode(items, unused))
+        case {"dict": list(pairs)}:
+            return dict(_decode(pairs, unused))
+        case {"float": "inf" | "-inf" | "nan" as text}:
+            return float(text)
+        case {"tensor": str(name)} if name in unused:
+            return unused.pop(name)
+        case dict():
+            raise ValueError(f"the file has nothing that matches {json.dumps(encoded):.200}")
+    return encoded
