@@ -31,7 +31,7 @@ class External:
     """
 
     name: str
-    call: Callable[..., None]
+    call: Callable[..., object]
     """Runs the work. The backend that made it is its only caller; by default it gets the buffers."""
     inputs: tuple[Strides | None, ...]
     """For each input, None to take it as offered, or the dense strides of the aligned copy wanted."""
