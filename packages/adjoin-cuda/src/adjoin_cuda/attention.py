@@ -1,0 +1,93 @@
+"""Half-precision attention and its gradient: cuDNN when it is large and plain, else a generated kernel."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from adjoin.backend import External, Operand, Ref, Strides, dtypes
+from adjoin_cuda.codegen import Attention
+from adjoin_cuda.codegen.attention import LARGEST_HEAD
+from adjoin_cuda.cudnn import Array, Cudnn, Plan
+from adjoin_cuda.operands import dense, padded
+from adjoin_cuda.tasks import Recipe
+
+OPS = {
+    "attention": (("q", "k", "v", "mask"), ("out", "lse")),
+    "attention_grad": (("g", "q", "k", "v", "out", "lse", "mask"), ("to_q", "to_k", "to_v")),
+}
+"""The names of each op's inputs and outputs."""
+
+_HEADS_INSIDE = (0, 2, 1, 3)
+"""(B, T, H, D) in memory, which is how the layers around attention hold their data."""
+_LARGE = 2**29
+"""From this many multiplications in the scores on, cuDNN is quicker, and worth its second of compiling."""
+_CUDNN_TILE = 128
+
+
+def claim(
+    cudnn: Callable[[], Cudnn | None],
+    op: str,
+    inputs: Sequence[Operand],
+    outputs: Sequence[Operand],
+    attrs: Mapping[str, Any],
+) -> External | None:
+    named = dict(zip(OPS[op][0], inputs))
+    q, v, mask = named["q"], named["v"], named.get("mask")
+    sizes, queries, keys = (q.shape[3], v.shape[3]), q.shape[2], v.shape[2]
+    # An additive mask can dwarf the logarithm in `lse`, from which the gradient gets the weights back.
+    if q.dtype.itemsize != 2 or any(size % 8 for size in sizes) or (mask and mask.dtype is not dtypes.bool):
+        return None
+    wanted = tuple(None if operand is mask else _wanted(operand) for operand in inputs)
+    results = tuple(dense(each.shape, _HEADS_INSIDE if len(each.shape) == 4 else None) for each in outputs)
+    arrays = list(map(_array, (*inputs, *outputs), wanted + results))
+    causal, scale = bool(attrs["causal"]), float(attrs["scale"])
+
+    # cuDNN gives NaN for a query that sees no key, and in the gradient of a single query with low scores.
+    plain = not mask and min(queries, keys) >= _CUDNN_TILE and scale > 0
+    if plain and (math.prod(q.shape) * keys >= _LARGE or max(sizes) > LARGEST_HEAD):
+        library = cudnn()
+        if plan := library and _plan(
+            library, op, arrays[: len(inputs)], arrays[len(inputs) :], causal, scale
+        ):
+            return External(f"cudnn {op}", plan, wanted, results, padded(plan.workspace))
+    if max(sizes) > LARGEST_HEAD or max(queries, keys) >= 2**30:
+        return None
+    members = tuple(zip((*named, *OPS[op][1]), (array.strides for array in arrays)))
+    work = Attention(q.dtype, q.shape[0], q.shape[1], queries, keys, sizes, causal, scale, members)
+    return External(op, Recipe([[(work, tuple(Ref(i, 0) for i in range(len(arrays))))]]), wanted, results)
+
+
+def _wanted(operand: Operand) -> Strides | None:
+    """None if `operand` can be read where it lies, as rows of whole 16-byte vectors."""
+    if len(operand.shape) == 3:
+        return dense(operand.shape)
+    *outer, inner = operand.strides
+    whole = all(size == 1 or (stride > 0 and stride % 8 == 0) for size, stride in zip(operand.shape, outer))
+    return None if operand.aligned and inner == 1 and whole else dense(operand.shape, _HEADS_INSIDE)
+
+
+def _array(operand: Operand, strides: Strides | None) -> Array:
+    """`operand` with four axes. Those of size 1 get strides that cuDNN accepts."""
+    extra = (1,) * (4 - len(operand.shape))
+    shape, strides = operand.shape + extra, (strides or operand.strides) + extra
+    return Array(
+        shape,
+        tuple(s if n > 1 else usual for n, s, usual in zip(shape, strides, dense(shape))),
+        operand.dtype,
+    )
+
+
+def _plan(
+    cudnn: Cudnn, op: str, inputs: Sequence[Array], outputs: Sequence[Array], causal: bool, scale: float
+) -> Plan | None:
+    options = {"attn_scale": scale, "use_causal_mask": causal}
+
+    def forward(graph: Any, q: Any, k: Any, v: Any) -> Any:
+        return graph.sdpa(q, k, v, generate_stats=True, **options)
+
+    def backward(graph: Any, g: Any, q: Any, k: Any, v: Any, out: Any, lse: Any) -> Any:
+        return graph.sdpa_backward(q, k, v, out, g, lse, use_deterministic_algorithm=True, **options)
+
+    return cudnn.plan(
+        (op, causal, scale), inputs, outputs, forward if op == "attention" else backward, keep=True
+    )

@@ -1,0 +1,60 @@
+"""The `cuda` device."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adjoin.backend import Backend, External, Memory, Operand, Program, Reduction, Run
+from adjoin_cuda import codegen, eager, memory
+from adjoin_cuda.context import Context
+from adjoin_cuda.fast_paths import FastPaths
+from adjoin_cuda.graph import Graph
+from adjoin_cuda.memory import Buffer
+
+
+class CudaBackend(Backend):
+    """One NVIDIA card, of compute capability 7.5 or later."""
+
+    speed = 100
+    arena_slack = 256 << 20
+
+    def __init__(self, index: int = 0) -> None:
+        super().__init__(index)
+        self.context = Context(index)
+        self._pool = memory.Pool(self.context)
+        self.fast_paths = FastPaths(self.context.target)
+
+    def allocate(self, size: int) -> Buffer:
+        return self._pool.allocate(size)
+
+    def offset(self, buffer: Buffer, start: int) -> Buffer:
+        return Buffer(buffer.address + start, buffer)
+
+    def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
+        memory.upload(self.context, buffer, data)
+
+    def download(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
+        memory.download(self.context, buffer, data)
+
+    def synchronize(self) -> None:
+        self.context.synchronize()
+
+    def memory(self) -> Memory:
+        return self._pool.memory()
+
+    def link(self, program: Program, fixed: Mapping[int, Buffer]) -> Run:
+        self.context.enter()
+        if program.generic or not program.steps:
+            return eager.link(self.context, program, fixed)
+        return Graph(self.context, self._pool, program, fixed)
+
+    def claim(
+        self, op: str, inputs: Sequence[Operand], outputs: Sequence[Operand], attrs: Mapping[str, Any]
+    ) -> External | None:
+        self.context.enter()
+        return self.fast_paths.claim(op, inputs, outputs, attrs)
+
+    def split(self, reduction: Reduction) -> int:
+        return codegen.split(reduction, self.context.target)

@@ -1,0 +1,34 @@
+"""From the kernel IR to CUDA C. Nothing here needs a card, a driver or CuPy."""
+
+from adjoin.backend import Kernel, Scatter
+from adjoin_cuda.codegen import attention, loops, product, scatter
+from adjoin_cuda.codegen.attention import Attention
+from adjoin_cuda.codegen.code import Routine, Target
+from adjoin_cuda.codegen.layout import split
+from adjoin_cuda.codegen.source import Launch, Source, assemble, program_text
+
+__all__ = [
+    "Attention",
+    "Launch",
+    "Routine",
+    "Source",
+    "Target",
+    "Work",
+    "assemble",
+    "generate",
+    "program_text",
+    "split",
+]
+
+Work = Kernel | Scatter | Attention
+
+
+def generate(work: Work, target: Target, generic: bool) -> Routine:
+    """The code for `work`. A generic routine takes its sizes, strides and constants as arguments."""
+    if isinstance(work, Scatter):
+        return scatter.generate(work, target, generic)
+    if isinstance(work, Attention):
+        return attention.generate(work, generic)
+    if any(node.op == "dot" for node in work.reductions):
+        return product.generate(work, target, generic)
+    return loops.generate(work, target, generic)

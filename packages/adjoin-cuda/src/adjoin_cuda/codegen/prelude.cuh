@@ -1,0 +1,104 @@
+// What every generated kernel may use. It includes no header, so NVRTC alone compiles it.
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define INLINE __device__ __forceinline__
+
+extern __shared__ __align__(16) char scratch[];
+
+// Neighbouring elements, moved by as few instructions as possible.
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+
+template <class To, class From> INLINE To bitcast(From x) {
+    To y;
+    memcpy(&y, &x, sizeof y);
+    return y;
+}
+
+template <class To, class From> INLINE To saturate(From x, To low, To high) {
+    return x != x ? To(0) : x <= From(low) ? low : x >= From(high) ? high : To(x);
+}
+
+// Half-precision values are kept as their bits.
+INLINE float from_bfloat16(u16 x) { return bitcast<float>(u32(x) << 16); }
+
+INLINE u16 to_bfloat16(float x) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;  // the conversion of a pair has four times the throughput of the single one
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+    return u16(pair);
+#else
+    u32 bits = bitcast<u32>(x);
+    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+#endif
+}
+
+INLINE float from_float16(u16 x) {
+    float y;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
+    return y;
+}
+
+INLINE u16 to_float16(float x) {
+    u16 y;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y) : "f"(x));
+    return y;
+}
+
+template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> INLINE T smaller(T a, T b) { return a < b || a != a ? a : b; }
+
+#if __CUDA_ARCH__ >= 800
+template <> INLINE float larger(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+template <> INLINE float smaller(float a, float b) {
+    asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
+
+// A graph may start a kernel while the ones before it still run. This waits for their results, then lets
+// the next kernels start. No pointer is `__restrict__`, as that would let loads move above the wait.
+INLINE void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Combines `x` over the threads whose numbers differ only in the bits from `step` up to `span`, in a fixed
+// order. The first of them gets the result, and with `everyone` the others do too.
+template <class T, int N, class Combine>
+INLINE void across_lanes(T (&x)[N], u32 step, u32 span, u32 threads, bool everyone, Combine combine) {
+#pragma unroll
+    for (u32 bit = 1; bit < 32; bit *= 2) {
+        if (bit < step || bit >= span) continue;
+#pragma unroll
+        for (int i = 0; i < N; i++) x[i] = combine(x[i], T(__shfl_xor_sync(~0u, x[i], bit)));
+    }
+    u32 warp_step = step < 32 ? 32 : step;
+    if (span <= warp_step) return;
+    T* shared = (T*)scratch;
+#pragma unroll
+    for (int i = 0; i < N; i++) shared[i * threads + threadIdx.x] = x[i];
+    __syncthreads();
+    u32 first = threadIdx.x & ~(span - warp_step);
+    if (everyone || first == threadIdx.x) {
+#pragma unroll
+        for (int i = 0; i < N; i++) x[i] = shared[i * threads + first];
+        for (u32 other = warp_step; other < span; other += warp_step) {
+#pragma unroll
+            for (int i = 0; i < N; i++) x[i] = combine(x[i], shared[i * threads + first + other]);
+        }
+    }
+    __syncthreads();
+}

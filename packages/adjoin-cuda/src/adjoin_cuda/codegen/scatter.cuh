@@ -1,0 +1,68 @@
+// Scatter without atomics. Each row of the target belongs to one warp (for each stretch of columns), which
+// reads all the indices, queues those that are its own, and applies them in order.
+
+constexpr int SCAN = 8;    // indices that a lane loads at once
+constexpr int GROUP = 8;   // rows whose loads are in flight together
+constexpr int QUEUE = 512; // at least 32 * SCAN
+
+template <class T, int V, bool accumulate>
+INLINE void apply_rows(Pack<T, V>* target, const i64* index, const Pack<T, V>* source, i64 width,
+                       const i64* queue, int queued) {
+    for (int start = 0; start < queued; start += GROUP) {
+        i64 rows[GROUP];
+        Pack<T, V> values[GROUP], old[GROUP];
+#pragma unroll
+        for (int j = 0; j < GROUP; j++) {
+            i64 i = queue[smaller(start + j, queued - 1)];
+            rows[j] = index[i];
+            values[j] = source[i * width];
+            if (accumulate) old[j] = target[rows[j] * width];
+        }
+#pragma unroll
+        for (int j = 0; j < GROUP; j++) {
+            if constexpr (accumulate) {
+#pragma unroll
+                for (int earlier = 0; earlier < j; earlier++)
+                    if (rows[earlier] == rows[j]) old[j] = values[earlier];
+#pragma unroll
+                for (int v = 0; v < V; v++) values[j].at[v] += old[j].at[v];
+            }
+            if (start + j < queued) target[rows[j] * width] = values[j];
+        }
+    }
+}
+
+// `width` counts packs of V elements.
+template <class T, int V, bool accumulate>
+INLINE void scatter(void* target, const i64* index, const void* source, i64 warp, i64 batch, i64 rows,
+                    i64 count, i64 width, u32 owners) {
+    u32 lane = threadIdx.x % 32;
+    i64 stretches = (width + 31) / 32, column = warp % stretches * 32 + lane;
+    u32 owner = warp / stretches % owners;
+    i64 b = warp / stretches / owners;
+    if (b >= batch) return;
+    index += b * count;
+    i64* queue = (i64*)scratch + threadIdx.x / 32 * QUEUE;
+    int queued = 0;
+    for (i64 start = 0; start < count; start += 32 * SCAN) {
+        i64 found[SCAN];
+#pragma unroll
+        for (int j = 0; j < SCAN; j++) found[j] = start + 32 * j + lane < count ? index[start + 32 * j + lane] : -1;
+#pragma unroll
+        for (int j = 0; j < SCAN; j++) {
+            // Multiplying by the golden ratio spreads evenly spaced rows over all owners.
+            bool mine = found[j] >= 0 && __umulhi(u32(found[j]) * 0x9e3779b9u, owners) == owner;
+            u32 votes = __ballot_sync(~0u, mine);
+            if (mine) queue[queued + __popc(votes & ((1u << lane) - 1))] = start + 32 * j + lane;
+            queued += __popc(votes);
+        }
+        if (queued > QUEUE - 32 * SCAN || start + 32 * SCAN >= count) {
+            __syncwarp();
+            if (column < width)
+                apply_rows<T, V, accumulate>((Pack<T, V>*)target + b * rows * width + column, index,
+                                             (const Pack<T, V>*)source + b * count * width + column, width, queue, queued);
+            queued = 0;
+            __syncwarp();
+        }
+    }
+}

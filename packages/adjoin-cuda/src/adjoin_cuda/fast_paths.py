@@ -1,0 +1,58 @@
+"""Which composite ops the backend takes over, and who runs them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from adjoin.backend import External, Operand, dtypes
+from adjoin_cuda import attention, convolution, few_channels
+from adjoin_cuda.codegen import Target
+from adjoin_cuda.cublas import Cublas
+from adjoin_cuda.cudnn import Cudnn
+
+SMALL_PRODUCT = {4: 2**29, 2: 2**28}
+"""By element size, the most multiplications for which a generated product beats cuBLAS."""
+
+
+class FastPaths:
+    """A library is loaded when it is first needed. A subclass may give None, to go without."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    @cached_property
+    def cublas(self) -> Cublas | None:
+        return Cublas()
+
+    @cached_property
+    def cudnn(self) -> Cudnn | None:
+        return Cudnn(self._target)
+
+    def claim(
+        self, op: str, inputs: Sequence[Operand], outputs: Sequence[Operand], attrs: Mapping[str, Any]
+    ) -> External | None:
+        tensor_cores = self._target.arch >= 80  # of the kind that generated kernels use
+        if op in attention.OPS:
+            return attention.claim(lambda: self.cudnn, op, inputs, outputs, attrs) if tensor_cores else None
+        if op not in ("matmul", "linear", *convolution.OPS):
+            return None
+        dtype = inputs[0].dtype
+        if not dtype.is_float or (dtype is dtypes.bfloat16 and not tensor_cores):
+            return None
+        if op in convolution.OPS:
+            if tensor_cores and few_channels.applies(op, inputs, outputs, attrs):
+                return few_channels.claim(self._target, op, inputs, outputs, attrs)
+            return convolution.claim(self.cudnn, op, inputs, outputs, attrs) if self.cudnn else None
+        if (tensor_cores and self._is_small(inputs[0], outputs[0], attrs["tf32"])) or not self.cublas:
+            return None
+        if op == "linear":
+            return self.cublas.linear(*inputs, tf32=attrs["tf32"])
+        return self.cublas.matmul(inputs[0], inputs[1], attrs["tf32"])
+
+    def _is_small(self, a: Operand, result: Operand, tf32: bool) -> bool:
+        limit = SMALL_PRODUCT.get(a.dtype.itemsize, 0)
+        # Only on the cards made for data centres are three TF32 products quicker than one in float32.
+        if a.dtype is dtypes.float32 and (tf32 or self._target.arch % 10 or self._target.arch > 100):
+            limit //= 16
+        return math.prod(result.shape) * a.shape[-1] <= limit

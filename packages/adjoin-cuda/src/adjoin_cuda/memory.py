@@ -1,0 +1,87 @@
+"""Device memory from CuPy's pool, and copies to and from it."""
+
+from ctypes import byref, c_size_t, c_uint, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adjoin.backend import Memory
+from adjoin_cuda import driver
+from adjoin_cuda.context import Context
+
+_MEMORY_TYPE = 2  # CUpointer_attribute
+
+
+class Buffer:
+    """Memory at `address`, which lasts as long as `owner`."""
+
+    __slots__ = ("address", "owner")
+
+    def __init__(self, address: int, owner: Any) -> None:
+        self.address = address
+        self.owner = owner
+
+
+class _Allocation(Buffer):
+    __slots__ = ("pool", "size")
+
+    def __init__(self, chunk: Any, pool: "Pool", size: int) -> None:
+        self.address = chunk.ptr
+        self.owner = chunk
+        self.pool = pool
+        self.size = size
+
+    def __del__(self) -> None:
+        self.pool.used -= self.size
+
+
+class Pool:
+    def __init__(self, context: Context) -> None:
+        import cupy
+
+        def reserve(size: int) -> Any:
+            context.enter()
+            return cupy.cuda.MemoryPointer(cupy.cuda.Memory(size), 0)
+
+        self._context = context
+        self._chunks = cupy.cuda.memory.SingleDeviceMemoryPool(reserve)
+        self.used = self.peak = 0
+
+    def allocate(self, size: int) -> Buffer:
+        if self._context.forked:
+            raise driver.forked_error()
+        try:
+            chunk = self._chunks.malloc(size)
+        except (MemoryError, OverflowError):
+            raise MemoryError(
+                f"the card has no room for {size:,} bytes; adjoin holds {self.used:,}"
+            ) from None
+        self.used += size
+        if self.used > self.peak:
+            self.peak = self.used
+        return _Allocation(chunk, self, size)
+
+    def memory(self) -> Memory:
+        return Memory(self.used, self.peak, self._chunks.free_bytes())
+
+
+def upload(context: Context, buffer: Buffer, data: NDArray[np.uint8]) -> None:
+    context.enter()
+    if not data.size:
+        return
+    source = c_void_p(data.ctypes.data)
+    driver.call("cuMemcpyHtoDAsync_v2", c_void_p(buffer.address), source, c_size_t(data.size), context.stream)
+    # The driver has taken its own copy of ordinary memory by now, but reads pinned memory later.
+    if driver.library().cuPointerGetAttribute(byref(c_uint()), _MEMORY_TYPE, source) == 0:
+        context.synchronize()
+
+
+def download(context: Context, buffer: Buffer, data: NDArray[np.uint8]) -> None:
+    context.enter()
+    if data.size:
+        target = c_void_p(data.ctypes.data)
+        driver.call(
+            "cuMemcpyDtoHAsync_v2", target, c_void_p(buffer.address), c_size_t(data.size), context.stream
+        )
+    context.synchronize()

@@ -1,0 +1,115 @@
+"""Every route that a product, a convolution or attention can take on the card, against float64 on the CPU."""
+
+import numpy as np
+import pytest
+
+import adjoin as aj
+from adjoin.nn import functional as F
+
+pytest.importorskip("adjoin_cpu")
+
+RELATIVE_ERROR = {aj.float64: 1e-13, aj.float32: 2e-6, aj.float16: 1e-3, aj.bfloat16: 8e-3}
+both_modes = pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+
+
+def value_and_gradients(function, arrays, device, dtype, compiled=False):
+    def run(*tensors):
+        out = function(*tensors)
+        upstream = aj.asarray(
+            np.sign(np.sin(np.arange(out.size) ** 2)).reshape(out.shape), dtype=dtype, device=device
+        )
+        gradients = out.backward(upstream)
+        return [out.detach(), *(gradients[tensor] for tensor in tensors)]
+
+    tensors = [aj.asarray(array, dtype=dtype, device=device, requires_grad=True) for array in arrays]
+    return [result.numpy().astype(float) for result in (aj.compile(run) if compiled else run)(*tensors)]
+
+
+def check(card, function, shapes, dtype, compiled):
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape).astype(dtype.numpy).astype(float) for shape in shapes]
+    expected = value_and_gradients(function, arrays, aj.device("cpu"), aj.float64)
+    found, again = (value_and_gradients(function, arrays, card, dtype, compiled) for _ in range(2))
+    for result, repeat, wanted in zip(found, again, expected):
+        assert np.linalg.norm(result - wanted) <= RELATIVE_ERROR[dtype] * np.linalg.norm(wanted)
+        np.testing.assert_array_equal(result, repeat)
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", list(RELATIVE_ERROR))
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (F.linear, [(1024, 768), (1032, 768), (1032,)]),
+        (F.linear, [(1023, 769), (1031, 769), (1031,)]),
+        (lambda a, b: a.mT @ b[:, 1:, 8:], [(6, 512, 400), (6, 513, 520)]),
+        (lambda a, b: a.swapaxes(1, 2) @ b, [(3, 400, 2, 512), (1, 2, 512, 512)]),
+    ],
+)
+def test_large_products(card, function, shapes, dtype, compiled):
+    check(card, function, shapes, dtype, compiled)
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", list(RELATIVE_ERROR))
+@pytest.mark.parametrize(
+    ("shapes", "options"),
+    [
+        ([(4, 3, 32, 30), (16, 3, 7, 7)], {"stride": 2, "padding": 3}),
+        ([(3, 1, 40, 41), (8, 1, 3, 5)], {"padding": (1, 0), "dilation": (2, 1)}),
+        ([(2, 5, 9, 9), (24, 5, 2, 3)], {"stride": (1, 3), "padding": 2}),
+        ([(4, 16, 12, 12), (32, 16, 3, 3)], {"padding": 1}),
+        ([(2, 12, 11, 9), (6, 4, 3, 2)], {"stride": 2, "dilation": 2, "groups": 3}),
+        ([(2, 8, 6, 6), (8, 1, 3, 3)], {"padding": 1, "groups": 8}),
+    ],
+)
+def test_convolutions(card, shapes, options, dtype, compiled):
+    check(card, lambda x, weight: F.conv2d(x, weight, **options), shapes, dtype, compiled)
+
+
+def test_nan_stays_inside_the_windows_that_hold_it(card):
+    images = np.ones((1, 3, 8, 16), np.float32)
+    images[0, 1, 4, 7] = np.nan
+    x = aj.asarray(images, dtype=aj.bfloat16, device=card)
+    found = F.conv2d(x, aj.ones((8, 3, 3, 3), dtype=aj.bfloat16, device=card), stride=2)
+    expected = np.full((1, 8, 3, 7), 27.0)
+    expected[:, :, 1:, 3] = np.nan
+    np.testing.assert_array_equal(found.numpy().astype(float), expected)
+
+
+@both_modes
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "heads", "queries", "keys", "sizes", "masked"),
+    [
+        (aj.bfloat16, (2, 3), 128, 128, (32, 32), False),
+        (aj.float16, (2, 1), 191, 100, (64, 40), True),
+        (aj.float16, (1, 2), 1, 257, (8, 128), False),
+        (aj.bfloat16, (1, 2), 70, 193, (96, 96), True),
+        (aj.bfloat16, (2, 6), 1000, 1000, (64, 64), False),
+    ],
+)
+def test_attention(card, dtype, heads, queries, keys, sizes, masked, causal, compiled):
+    allowed = np.random.default_rng(1).random((heads[0], 1, queries, keys)) < 0.7
+    allowed[:, :, queries // 2] = False
+
+    def attend(q, k, v):
+        mask = aj.asarray(allowed, device=q.device) if masked else None
+        return F.scaled_dot_product_attention(q.swapaxes(1, 2), k, v, mask, is_causal=causal)
+
+    shapes = [(heads[0], queries, heads[1], sizes[0]), (*heads, keys, sizes[0]), (*heads, keys, sizes[1])]
+    check(card, attend, shapes, dtype, compiled)
+
+
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys"), [(1, 192, 192), (1, 100, 193), (1, 1, 256), (256, 191, 191)]
+)
+def test_attention_with_very_low_scores(card, heads, queries, keys):
+    q, k, v = (
+        aj.asarray(np.full((1, heads, rows, 64), value), dtype=aj.bfloat16, device=card, requires_grad=True)
+        for rows, value in [(queries, 4.0), (keys, -4.0), (keys, 1.0)]
+    )
+    out = F.scaled_dot_product_attention(q, k, v)
+    gradients = out.sum().backward()
+    for found, expected in [(out, 1), (gradients[q], 0), (gradients[k], 0), (gradients[v], queries / keys)]:
+        np.testing.assert_allclose(found.detach().numpy().astype(float), expected, rtol=2**-7)
