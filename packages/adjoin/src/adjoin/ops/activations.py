@@ -8,7 +8,7 @@ from adjoin.core.dtypes import DType
 from adjoin.core.modes import modes
 from adjoin.core.op import Composite
 from adjoin.core.tensor import Tensor, require_tensors
-from adjoin.ops.elementwise import erf, exp, log, maximum, sigmoid, to_dtype, where, widened
+from adjoin.ops.elementwise import erf, exp, log, maximum, real, sigmoid, to_dtype, where, widened
 from adjoin.ops.kernel import builtin
 from adjoin.ops.philox import advanced, counters, draw, philox
 from adjoin.ops.reductions import shifted_exp, total
@@ -32,6 +32,7 @@ def silu(x: Any) -> Any:
 
 @builtin
 def _gelu(x: Any, approximate: str) -> Any:
+    x = real(x)
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper
         return x * sigmoid(x * (math.sqrt(8 / math.pi) + 0.044715 * math.sqrt(8 / math.pi) * (x * x)))
     if approximate != "none":

@@ -155,6 +155,11 @@ def greater_equal(x: Any, y: Any) -> Any:
     return less_equal(y, x)
 
 
+def real(x: Any) -> Any:
+    """For kernels: `x` as a float, before any arithmetic that would wrap around in an integer type."""
+    return Scalar(promoted([x], floating=True)[0])
+
+
 def _truth(x: Any) -> Any:
     return Scalar(to_expr(x, dtypes.bool))
 
@@ -192,13 +197,13 @@ def isnan(x: Any) -> Any:
 @builtin
 def isinf(x: Any) -> Any:
     """Whether `x` is an infinity."""
-    return abs(x * 1.0) == math.inf
+    return abs(real(x)) == math.inf
 
 
 @builtin
 def isfinite(x: Any) -> Any:
     """Whether `x` is neither NaN nor an infinity."""
-    return abs(x * 1.0) < math.inf
+    return abs(real(x)) < math.inf
 
 
 @builtin
@@ -236,7 +241,7 @@ sign.derivative(RULES["floor"])
 @builtin
 def sigmoid(x: Any) -> Any:
     """`1 / (1 + exp(-x))`."""
-    return 1 / (1 + exp(-x))
+    return 1 / (1 + exp(-real(x)))
 
 
 sigmoid.derivative(lambda t, out, x: t * out * (1 - out))
@@ -245,6 +250,7 @@ sigmoid.derivative(lambda t, out, x: t * out * (1 - out))
 @builtin
 def logaddexp(x: Any, y: Any) -> Any:
     """`log(exp(x) + exp(y))`, without overflow."""
+    x, y = map(Scalar, promoted([x, y], floating=True))
     return where(x == y, x + math.log(2), maximum(x, y) + log1p(exp(-abs(x - y))))
 
 
