@@ -4,10 +4,14 @@
 - `nvrtc` computes on the CPU, and compiles every kernel for CUDA as well.
 """
 
+import os
 import runpy
 from pathlib import Path
 
 import pytest
+
+# The references use NumPy's BLAS, whose spinning threads would fight the workers for cores.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import adjoin as aj
 

@@ -1,0 +1,9 @@
+"""The table of ops: a row for each public function, with samples and an independent reference."""
+
+from adjoin.testing.table import elementwise, indexing, neural, products, random, reductions, shapes
+
+ROWS = [
+    row
+    for family in (elementwise, shapes, indexing, reductions, products, neural, random)
+    for row in family.ROWS
+]

@@ -1,0 +1,196 @@
+"""Softmax, normalization, pooling and losses."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import adjoin as aj
+from adjoin.ops import activations, losses, normalization, pooling
+from adjoin.testing.accuracy import Array
+from adjoin.testing.samples import Row, corner, distinct, given, indices, numbers, positive, sample
+from adjoin.testing.table.reductions import logsumexp
+
+_FAST = aj.float32, aj.bfloat16
+
+
+def _log_softmax(x: Array, axis: int = -1) -> Any:
+    return np.where(x == -np.inf, x, x - logsumexp(x, axis, keepdims=True))
+
+
+def softmax(x: Array, axis: int = -1) -> Any:
+    return np.exp(_log_softmax(x, axis))
+
+
+def _last(shape: Any) -> tuple[int, ...]:
+    return tuple(range(-np.size(shape), 0))
+
+
+def _layer_norm(x: Array, shape: Any, weight: Any = 1, bias: Any = 0, eps: float = 1e-5) -> Any:
+    centered = x - x.mean(_last(shape), keepdims=True)
+    return _rms_norm(centered, shape, weight, eps) + bias
+
+
+def _rms_norm(x: Array, shape: Any, weight: Any = 1, eps: float = 0) -> Any:
+    return x / np.sqrt((x * x).mean(_last(shape), keepdims=True) + eps) * weight
+
+
+def batch_norm(x: aj.Tensor, mean: Any, var: Any, *affine: Any, **options: Any) -> Any:
+    """Gives the running statistics too, where they change."""
+    if mean is None or not options.get("training"):
+        return normalization.batch_norm(x, mean, var, *affine, **options)
+    mean, var = mean.copy(), var.copy()
+    return normalization.batch_norm(x, mean, var, *affine, **options), mean, var
+
+
+def _batch_norm(
+    x: Array,
+    mean: Any,
+    var: Any,
+    weight: Any = 1,
+    bias: Any = 0,
+    training: bool = False,
+    momentum: float = 0.1,
+) -> Any:
+    last = np.moveaxis(x, 1, -1)
+    rows = last.reshape(-1, x.shape[1])
+    center, spread = (rows.mean(0), rows.var(0)) if training else (mean, var)
+    y = np.moveaxis((last - center) / np.sqrt(spread + 1e-5) * weight + bias, -1, 1)
+    if mean is None or not training:
+        return y
+    return y, mean + momentum * (center - mean), var + momentum * (rows.var(0, ddof=1) - var)
+
+
+def _pool(combine: Callable[..., Any], fill: float) -> Callable[..., Any]:
+    def pooled(x: Array, size: Any, stride: Any = None, padding: Any = 0) -> Any:
+        down, across = np.broadcast_to(stride or size, 2)
+        margins = [(0, 0)] * (x.ndim - 2) + [(p, p) for p in np.broadcast_to(padding, 2)]
+        window: Any = np.broadcast_to(size, 2), (-2, -1)
+        windows = sliding_window_view(np.pad(x, margins, constant_values=fill), *window)
+        return combine(windows[..., ::down, ::across, :, :], axis=(-2, -1))
+
+    return pooled
+
+
+def _adaptive_avg_pool2d(x: Array, size: Any) -> Any:
+    def averaging(length: int, cells: int) -> Any:
+        """The matrix that takes each cell's mean over the pixels that it touches."""
+        pixel, cell = np.arange(length), np.arange(cells)[:, None]
+        touches = ((pixel + 1) * cells > cell * length) & (pixel * cells < (cell + 1) * length)
+        return touches / touches.sum(1, keepdims=True)
+
+    rows, columns = map(averaging, x.shape[-2:], np.broadcast_to(size, 2))
+    return rows @ x @ columns.T
+
+
+def _reduced(each: Array, count: int, reduction: str) -> Any:
+    return {"none": each, "sum": each.sum(), "mean": each.sum() / count}[reduction]
+
+
+def _cross_entropy(
+    logits: Array, labels: Array, ignore_index: int = -100, reduction: str = "mean", axis: int = -1
+) -> Any:
+    counted = labels.astype(np.int64) != ignore_index
+    chosen = np.expand_dims(np.where(counted, labels, 0), axis)
+    each = -np.take_along_axis(_log_softmax(logits, axis), chosen, axis).squeeze(axis)
+    return _reduced(np.where(counted, each, 0), max(1, counted.sum()), reduction)
+
+
+def _mse_loss(x: Array, target: Array, reduction: str = "mean") -> Any:
+    return _reduced((x - target) ** 2, x.size, reduction)
+
+
+_LOGITS = [
+    sample(numbers(3, 13)),
+    sample(numbers(3, 4099)).on(*_FAST).but(strided=True),
+    sample(numbers(2, 35, 33), axis=1),
+    sample(numbers(2, 70_001)),
+    corner(given([[-np.inf, 0, 1], [-np.inf] * 3, [90, 90, -90], [np.nan, 0, 1]])),
+]
+_NO_LOGITS = [sample(numbers(0, 3)), sample(numbers(3, 0))]
+_IMAGES, _NO_IMAGES, _CHANNEL = numbers(2, 3, 7, 6), numbers(0, 3, 4, 4), numbers(3)
+_WINDOWS = [
+    sample(distinct(2, 3, 7, 6), 3, 2, 1),
+    sample(numbers(2, 16, 12, 12), 2),
+    sample(_IMAGES, (2, 3), (3, 1), (1, 0)),
+    sample(numbers(3, 9, 9), 5, 3),
+]
+
+ROWS = [
+    Row(activations.softmax, softmax, _LOGITS, _NO_LOGITS, order=2),
+    Row(activations.log_softmax, _log_softmax, _LOGITS, _NO_LOGITS, order=2),
+    Row(
+        normalization.layer_norm,
+        _layer_norm,
+        [
+            sample(numbers(2, 3, 11), 11, numbers(11), numbers(11)),
+            sample(numbers(3, 4099), [4099]).but(strided=True),
+            sample(numbers(1030, 128), 128, numbers(128), numbers(128)).on(*_FAST),
+            sample(numbers(2, 3, 4), (3, 4), numbers(3, 4), eps=0.5),
+        ],
+        [sample(numbers(0, 5), 5, numbers(5), numbers(5))],
+        order=2,
+    ),
+    Row(
+        normalization.rms_norm,
+        _rms_norm,
+        [sample(numbers(2, 3, 11), 11, numbers(11), eps=1e-3), sample(numbers(2, 3, 4099), (3, 4099))],
+        [sample(numbers(0, 5), 5, numbers(5))],
+        order=2,
+    ),
+    Row(
+        batch_norm,
+        _batch_norm,
+        [
+            sample(numbers(4, 3, 2, 3), None, None, _CHANNEL, _CHANNEL, training=True),
+            sample(numbers(32, 16, 28, 28), None, None, numbers(16), numbers(16), training=True).on(*_FAST),
+            sample(numbers(67, 3), None, None, training=True),
+            sample(_IMAGES, _CHANNEL, positive(3), _CHANNEL, _CHANNEL),
+            corner(_IMAGES, _CHANNEL, positive(3), training=True, momentum=0.3),
+        ],
+        [sample(_NO_IMAGES, _CHANNEL, positive(3), _CHANNEL, _CHANNEL)],
+        order=2,
+    ),
+    Row(
+        pooling.max_pool2d,
+        _pool(np.max, -np.inf),
+        [*_WINDOWS, corner(given([[[-np.inf, -np.inf, 1, np.nan], [-np.inf, -np.inf, 2, 0]]]), 2)],
+        [sample(_NO_IMAGES, 2)],
+        accuracy="exact",
+        order=2,
+    ),
+    Row(pooling.avg_pool2d, _pool(np.mean, 0), _WINDOWS, [sample(_NO_IMAGES, 2)], order=2),
+    Row(
+        pooling.adaptive_avg_pool2d,
+        _adaptive_avg_pool2d,
+        [sample(_IMAGES, (1, 3)), sample(numbers(2, 35, 7, 7), 1), sample(numbers(2, 5, 2), 3)],
+        [sample(_NO_IMAGES, 2)],
+    ),
+    Row(
+        losses.cross_entropy,
+        _cross_entropy,
+        [
+            sample(numbers(5, 11), indices(5, high=4), ignore_index=2),
+            sample(numbers(3, 4099), indices(3, high=4099), reduction="none").on(*_FAST).but(strided=True),
+            sample(numbers(1031, 10), indices(1031, high=10, dtype=aj.uint8)).on(*_FAST),
+            sample(numbers(2, 5, 3), indices(2, 3, high=5), reduction="sum", axis=1),
+            sample(numbers(5), indices(high=5)),
+            sample(numbers(2, 3), given([-100, -100], aj.int32)),
+            sample(given([[-np.inf, 0, 1], [-np.inf] * 3]), given([1, -100], aj.int64)),
+        ],
+        [sample(numbers(0, 3), indices(0, high=3))],
+        order=2,
+    ),
+    Row(
+        losses.mse_loss,
+        _mse_loss,
+        [
+            sample(numbers(3, 7), numbers(3, 7)),
+            sample(numbers(3, 4099), numbers(3, 4099), reduction="sum"),
+            sample(numbers(5), numbers(5), reduction="none"),
+        ],
+        [sample(numbers(0, 3), numbers(0, 3), reduction="sum")],
+        order=2,
+    ),
+]

@@ -1,0 +1,150 @@
+"""Products, convolution, attention and the recurrent layer: the ops that backends have fast paths for."""
+
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+import adjoin as aj
+from adjoin.ops.attention import scaled_dot_product_attention
+from adjoin.ops.convolution import conv2d
+from adjoin.ops.products import linear
+from adjoin.ops.recurrent import lstm
+from adjoin.testing.accuracy import Array
+from adjoin.testing.samples import FLOATS, HALVES, Row, Sample, flags, numbers, positive, sample
+from adjoin.testing.table.elementwise import sigmoid
+from adjoin.testing.table.neural import softmax
+
+_FAST = aj.float32, aj.bfloat16
+
+
+def _linear(x: Array, weight: Array, bias: Any = 0) -> Any:
+    return x @ weight.T + bias
+
+
+def _conv2d(
+    x: Array,
+    weight: Array,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    if x.ndim == 3:
+        return _conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
+    (down, across), gaps = np.broadcast_to(stride, 2), np.broadcast_to(dilation, 2)
+    reach = (np.array(weight.shape[2:]) - 1) * gaps
+    if padding == "same":
+        margins = [(r // 2, r - r // 2) for r in reach]
+    else:
+        margins = [(p, p) for p in np.broadcast_to(0 if padding == "valid" else padding, 2)]
+    windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), *margins]), tuple(reach + 1), (2, 3))  # type: ignore[call-overload]
+    windows = windows[:, :, ::down, ::across, :: gaps[0], :: gaps[1]]
+    parts = zip(np.split(windows, groups, axis=1), np.split(weight, groups))
+    y = np.concatenate([np.tensordot(part, filters, [(1, 4, 5), (1, 2, 3)]) for part, filters in parts], -1)
+    return np.moveaxis(y if bias is None else y + bias, -1, 1)
+
+
+def _attention(
+    q: Array, k: Array, v: Array, mask: Any = None, is_causal: bool = False, scale: float | None = None
+) -> Any:
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
+    if is_causal:
+        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+    return softmax(scores) @ v
+
+
+def _lstm(inputs: Array, h: Array, c: Array, weight: Array) -> tuple[Array, Array]:
+    hiddens = []
+    for step in inputs:
+        enter, forget, candidate, leave = np.split(step + h @ weight.T, 4, axis=1)
+        c = sigmoid(forget) * c + sigmoid(enter) * np.tanh(candidate)
+        h = sigmoid(leave) * np.tanh(c)
+        hiddens.append(h)
+    return np.stack(hiddens), c
+
+
+def _heads(batch: tuple[int, ...], queries: int, keys: int, size: int, *mask: Any, **options: Any) -> Sample:
+    q, k, v = (numbers(*batch, length, size, low=-1.5, high=1.5) for length in (queries, keys, keys))
+    return sample(q, k, v, *mask, **options)
+
+
+def _steps(steps: int, batch: int, size: int) -> Sample:
+    state, bound = numbers(batch, size, low=-1, high=1), size**-0.5
+    return sample(
+        numbers(steps, batch, 4 * size), state, state, numbers(4 * size, size, low=-bound, high=bound)
+    )
+
+
+ROWS = [
+    Row(
+        aj.matmul,
+        np.matmul,
+        [
+            sample(numbers(2, 3, 5), numbers(2, 5, 4)),
+            sample(numbers(131, 259), numbers(259, 197)).on(*FLOATS).but(strided=True),
+            sample(numbers(3, 64, 32), numbers(3, 32, 128)).on(*_FAST),
+            sample(numbers(5, 4099), numbers(4099, 3)),
+            sample(numbers(8, 16384), numbers(16384, 24)).on(*_FAST),
+            sample(numbers(2, 1, 3, 5), numbers(4, 5, 2)),
+            sample(numbers(2, 3, 5), numbers(5, 4)),
+            sample(numbers(67, 35), numbers(35)),
+            sample(numbers(35), numbers(2, 35, 3)),
+            sample(positive(4099), positive(4099)),
+            sample(numbers(5, 1), numbers(1, 7)),
+        ],
+        [
+            sample(numbers(3, 0), numbers(0, 4)),
+            sample(numbers(0, 3), numbers(3, 4)),
+            sample(numbers(0, 2, 3), numbers(0, 3, 4)),
+        ],
+        (aj.int8, aj.int64, *FLOATS),
+        order=2,
+    ),
+    Row(
+        linear,
+        _linear,
+        [
+            sample(numbers(2, 3, 5), numbers(4, 5), numbers(4)),
+            sample(numbers(130, 72), numbers(200, 72), numbers(200)).on(*_FAST),
+            sample(numbers(35), numbers(10, 35)),
+        ],
+        [sample(numbers(0, 5), numbers(4, 5), numbers(4)), sample(numbers(3, 0), numbers(4, 0), numbers(4))],
+        order=2,
+    ),
+    Row(
+        conv2d,
+        _conv2d,
+        [
+            sample(numbers(2, 3, 6, 5), numbers(4, 3, 3, 2), numbers(4), stride=(2, 1), padding=1),
+            sample(numbers(2, 16, 13, 13), numbers(32, 16, 3, 3), padding=1).on(aj.float32, *HALVES),
+            sample(numbers(2, 3, 17, 18), numbers(16, 3, 7, 7), stride=2, padding=3).on(aj.bfloat16),
+            sample(numbers(3, 1, 12, 12), numbers(8, 1, 3, 3), numbers(8)).on(*_FAST),
+            sample(numbers(2, 24, 8, 8), numbers(40, 24, 1, 1), stride=2).on(*_FAST),
+            sample(numbers(2, 4, 9, 8), numbers(6, 2, 2, 3), dilation=(3, 2), stride=(1, 3), groups=2),
+            sample(numbers(2, 8, 7, 7), numbers(8, 1, 3, 3), padding=(3, 0), groups=8).on(*_FAST),
+            sample(numbers(2, 5, 6), numbers(3, 2, 4, 3), padding="same"),
+        ],
+        [sample(numbers(0, 3, 5, 5), numbers(4, 3, 3, 3), numbers(4), padding="valid")],
+        order=2,
+    ),
+    Row(
+        scaled_dot_product_attention,
+        _attention,
+        [
+            _heads((2, 2), 3, 5, 4, flags(2, 1, 3, 5, chance=0.7)),
+            _heads((2, 3), 70, 70, 32, is_causal=True).on(aj.float32, *HALVES),
+            _heads((1, 2), 131, 193, 64).on(aj.bfloat16).but(strided=True),
+            _heads((2, 1), 33, 100, 64, flags(33, 100, chance=0.03)).on(aj.float16),
+            _heads((1, 1), 128, 256, 256, is_causal=True).on(aj.bfloat16),
+            _heads((2,), 7, 5, 8, numbers(7, 5), scale=0.7).on(*_FAST),
+            sample(numbers(2, 2, 2, 6, 3), numbers(2, 1, 4, 3), numbers(4, 5), is_causal=True),
+        ],
+        [_heads((0, 2), 3, 5, 8), _heads((2,), 0, 5, 8), _heads((2,), 3, 0, 8).on(*_FAST)],
+        order=2,
+    ),
+    Row(lstm, _lstm, [_steps(3, 2, 3), _steps(1, 2, 3), _steps(6, 17, 32)], [_steps(2, 0, 3)], order=2),
+]
