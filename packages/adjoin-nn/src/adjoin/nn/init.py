@@ -20,7 +20,7 @@ _mode = _Mode()
 
 @contextmanager
 def zero_init() -> Iterator[None]:
-    """Layers built in this block keep their zeros and draw nothing: for models that are about to be loaded."""
+    """Layers built in this block keep their zeros and draw nothing: for models about to be loaded."""
     before, _mode.zeros_only = _mode.zeros_only, True
     try:
         yield

@@ -35,7 +35,7 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """A table of vectors, from integers `(...)` to `(..., embedding_dim)`. Row `padding_idx` is not trained."""
+    """Looks up integers `(...)` as vectors `(..., embedding_dim)`. Row `padding_idx` is not trained."""
 
     def __init__(
         self,

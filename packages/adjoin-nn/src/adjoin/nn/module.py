@@ -174,7 +174,7 @@ class Module:
         return {name: tensor.detach() for name, tensor in self._saved().items()}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> LoadReport:
-        """Gives the parameters and buffers the values in `state`, on their own devices and in their own dtypes.
+        """Gives the parameters and buffers the values in `state`, keeping their devices and dtypes.
 
         One name of a tied parameter is enough. If anything does not fit, nothing is changed.
         """
@@ -205,7 +205,7 @@ class Module:
         return LoadReport(missing, unexpected)
 
     def _compiled(self, compile: Callable[[Callable[..., Any]], Any]) -> Self:
-        """For `aj.compile`: a twin that shares every attribute with this module, and has a compiled forward."""
+        """For `aj.compile`: a twin that shares every attribute with this module, with `forward` compiled."""
         kind = type(self)
         forward = compile(kind.forward)
         members = {

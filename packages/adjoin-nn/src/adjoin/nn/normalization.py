@@ -67,7 +67,8 @@ class _BatchNorm(_Norm):
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.weight = blank(num_features, device, dtype) if affine else None
         self.bias = blank(num_features, device, dtype) if affine else None
-        statistic = num_features, dtype
+        statistic = (num_features,), dtype
+        buffers: dict[str, tuple[tuple[int, ...], DType | None]]
         buffers = {"running_mean": statistic, "running_var": statistic, "num_batches_tracked": ((), aj.int64)}
         for name, (shape, kind) in buffers.items():
             self.register_buffer(

@@ -7,7 +7,7 @@ from adjoin.core.tensor import require_tensors
 
 
 class Parameter(Tensor):
-    """A tensor that a module owns and an optimizer trains. It stays the same object when it is assigned to."""
+    """A tensor that a module owns and an optimizer trains. Assignment keeps it the same object."""
 
     _is_state = True
 

@@ -36,7 +36,7 @@ class Optimizer:
 
     @staticmethod
     def coefficients(lr: Tensor, step: Tensor, settings: Mapping[str, Any]) -> Sequence[Tensor]:
-        """The numbers that `update` needs, computed from vectors of each parameter's rate and step (from 1)."""
+        """What `update` needs, computed from vectors of each parameter's rate and step (from 1)."""
         return (lr,)
 
     @staticmethod
@@ -60,6 +60,10 @@ class Optimizer:
         params = [given] if isinstance(given, Tensor) else list(given)
         if not all(isinstance(p, Tensor) and p.dtype.is_float for p in params):
             raise TypeError(f"{name}: parameters must be floating-point tensors, as model.parameters() gives")
+        if any(isinstance(p._origin, tuple) for p in params):
+            raise ValueError(
+                f"{name}: a tensor computed from others gets no gradient; wrap it in nn.Parameter"
+            )
         params = list(dict.fromkeys(params))  # a tied parameter is stepped once
         if not {p for other in self.param_groups for p in other.params}.isdisjoint(params):
             raise ValueError(f"{name}: a parameter is in more than one group")
@@ -84,8 +88,8 @@ class Optimizer:
     ) -> Tensor | None:
         """Updates each parameter that has a gradient in `grads`.
 
-        With `max_norm`, the gradients of this optimizer's parameters are first scaled down together to at most
-        that norm, and their norm before that is returned.
+        With `max_norm`, the gradients of this optimizer's parameters are first scaled down together to at
+        most that norm, and their norm before that is returned.
         """
         if not isinstance(grads, Mapping):
             raise TypeError("step needs the gradients: write `opt.step(loss.backward())`")
@@ -182,7 +186,7 @@ def _optimizer_step(
     indices: tuple[int, ...],
     settings: tuple[Any, ...],
 ) -> list[Tensor]:
-    """Takes the step counts, each parameter with its state, the gradients, the rate, the fault and any scale."""
+    """After the step counts come each parameter with its state, the gradients, rate, fault and any scale."""
     options, rest = dict(settings), iter(tensors)
     count = len(kind.moments(options))
     states = []

@@ -78,7 +78,7 @@ class Builder(Interpreter):
     def like(self, shape: Shape, dtype: DType, models: Sequence[Value]) -> Value:
         """An empty array with its axes in the order of the first of the fullest `models`."""
         model = max(models, key=lambda value: sum(map(bool, value.spec.strides)), default=None)
-        return self.empty(shape, dtype, dense_strides(shape, model and model.spec.order))
+        return self.empty(shape, dtype, dense_strides(shape, model.spec.order if model else None))
 
     def constant_array(self, shape: Shape, fill: Expr) -> Value:
         return self.fill(self.empty(shape, fill.dtype), lambda read, at: fill, [])

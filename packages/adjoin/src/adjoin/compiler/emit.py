@@ -1,5 +1,6 @@
 """From a fused group to a kernel of the IR: the counter is cut into axes, and arrays become buffers."""
 
+import itertools
 import math
 from collections.abc import Container, Mapping
 
@@ -48,7 +49,7 @@ class _Axes:
                 cuts |= {unit, unit * size}
         self.cuts = cuts
         ordered = sorted(cuts)
-        self.digits = [Digit(low, high // low) for low, high in zip(ordered, ordered[1:])]
+        self.digits = [Digit(low, high // low) for low, high in itertools.pairwise(ordered)]
         kept = self.strides(Index(group.kept)) if group.kept is not None else [1] * len(self.digits)
         is_reduced = {digit: not stride for digit, stride in zip(self.digits, kept)}
         self.parallel = sum(map(bool, kept))

@@ -5,6 +5,7 @@ own points with the group's counter so that the two accesses coincide. It joins 
 needs from the group is then made at the very same point, so a wrong guess costs a kernel, never a result.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -93,8 +94,7 @@ def _cuts(stage: Stage, counter: Index, evaluation: Evaluation) -> set[int]:
 
 
 def nested(cuts: Iterable[int]) -> bool:
-    ordered = sorted(cuts)
-    return all(high % low == 0 for low, high in zip(ordered, ordered[1:]))
+    return all(high % low == 0 for low, high in itertools.pairwise(sorted(cuts)))
 
 
 def _counts_to(index: Index, size: int) -> bool:

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from adjoin.compiler.stages import Array, Call, Stage
 
-CHEAP = 40
-"""The most operations that are worth repeating to save a trip through memory."""
+FREE = 4
+"""This many operations are worth repeating any number of times, to save a kernel."""
+CHEAP = 160
+"""The most operations for each element that are worth repeating, to save its trip through memory."""
 MAX_COST = 600
 MAX_DEPTH = 24
 
@@ -70,12 +72,13 @@ def inline(work: Sequence[Stage | Call], max_buffers: int) -> list[Stage | Call]
                 value.source.inlined = False
             whole = _with_inputs(stage, inlined)
         stage.cost = whole.cost
-        array: Array = stage.target.source
+        array = stage.target.source
         too_big = whole.cost > MAX_COST or whole.depth > MAX_DEPTH or len(whole.leaves) > max_buffers // 2
         if array.pinned or stage.length > 1 or too_big:
             continue
-        cheap = whole.cost <= CHEAP and sum(whole.leaves.values()) <= 1.25 * array.spec.nbytes
-        if cheap or reads[array] <= array.spec.size:
+        repeats = reads[array] / array.spec.size - 1
+        cheap = whole.cost <= FREE or (whole.cost <= CHEAP / 4 and whole.cost * repeats <= CHEAP)
+        if repeats <= 0 or (cheap and sum(whole.leaves.values()) <= 1.25 * array.spec.nbytes):
             array.inlined, inlined[array] = True, whole
     return [item for item in work if not item.outputs[0].source.inlined]
 

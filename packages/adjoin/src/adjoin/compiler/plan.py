@@ -29,7 +29,7 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """A program and its slots: the inputs, then new memory for the results, then the arena if it needs one."""
+    """A program and its slots: the inputs, then new memory for the results, then any arena."""
 
     device: Device
     program: Program

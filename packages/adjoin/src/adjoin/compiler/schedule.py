@@ -38,7 +38,8 @@ def _wishes(
                 if spent and not (base in taken or base.parent or base.parts or base in task.reads):
                     taken.add(base)
                     wishes.setdefault(task, {})[array] = base
-            elif old := destinations.get(array):
+            elif array in destinations:
+                old = destinations[array]
                 if can_overwrite(task, array, old) if isinstance(task, Group) else old not in task.reads:
                     wishes.setdefault(task, {})[array] = old
     return wishes

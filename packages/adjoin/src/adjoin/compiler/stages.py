@@ -45,7 +45,8 @@ class Array:
         """The array that owns its memory, and its first byte there."""
         array, offset = self, 0
         while array.parent:
-            array, offset = array.parent[0], offset + array.parent[1]
+            array, start = array.parent
+            offset += start
         return array, offset
 
 

@@ -9,7 +9,7 @@ from adjoin.core import nest, tape
 from adjoin.core.graph import TraceError
 from adjoin.core.modes import modes, no_grad, using
 from adjoin.core.op import Composite
-from adjoin.core.tensor import LEAF, Tensor
+from adjoin.core.tensor import Tensor
 
 
 class Gradients(Mapping[Tensor, Tensor]):
@@ -147,7 +147,7 @@ def _watch(tensor: Tensor) -> Tensor:
         raise TypeError(f"grad: only floating-point tensors have gradients, not {tensor.dtype}")
     stand_in = tensor.copy()
     if stand_in._origin is None or stand_in._origin[0].failure:
-        stand_in._origin = LEAF
+        stand_in._origin = tape.Entry((), 1), 0  # not a leaf, which a later backward() would report
     return stand_in
 
 

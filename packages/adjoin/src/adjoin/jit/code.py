@@ -36,7 +36,9 @@ class Names(NamedTuple):
 
 @lru_cache(4096)
 def names_in(code: CodeType) -> Names:
-    globals_, attributes, imports = {}, {code.co_name: None}, {}
+    globals_: dict[str, None] = {}
+    imports: dict[str, None] = {}
+    attributes = {code.co_name: None}
     for instruction in dis.get_instructions(code):
         if instruction.opcode in dis.hasname:
             if instruction.opname == "IMPORT_NAME":

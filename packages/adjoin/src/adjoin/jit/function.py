@@ -4,7 +4,7 @@ import functools
 import threading
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MethodType
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 
@@ -22,8 +22,15 @@ from adjoin.jit.watch import Watch, last_name
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_KEY_PARTS = "the arguments' Python values", "the grad mode", "autocast", "allow_tf32", "the default device"
-_KEY_PARTS += "the arguments' shapes, dtypes or devices", "the arguments' requires_grad"
+_KEY_PARTS = (
+    "the arguments' Python values",
+    "the grad mode",
+    "autocast",
+    "allow_tf32",
+    "the default device",
+    "the arguments' shapes, dtypes or devices",
+    "the arguments' requires_grad",
+)
 
 
 class Compiled(Generic[P, R]):
@@ -35,7 +42,7 @@ class Compiled(Generic[P, R]):
         self._name = getattr(function, "__name__", type(function).__name__)
         self._max_traces = max_traces
         self._traces: list[Trace] = []
-        self._by_key: dict[Hashable, list[Trace]] = {}
+        self._by_key: dict[list[Trace]] = {}
         self._last: tuple[tuple[Any, ...], Trace] | None = None
         self._arenas: dict[Device, SharedArena] = {}
         self._warned = False
@@ -47,7 +54,7 @@ class Compiled(Generic[P, R]):
         return len(self._traces)
 
     def explain(self) -> str:
-        """For each trace: why it was made, its kernels and what is fused in them, its memory, what it watches."""
+        """For each trace: why it was made, what its kernels fuse, its memory, and what it watches."""
         return explain(self._name, self._traces)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -60,8 +67,8 @@ class Compiled(Generic[P, R]):
             return self._function(*args, **kwargs)
         roots: list[Any] = [self._function]
         tensors: Sequence[Any] = args
-        form: Hashable = None
-        if kwargs or not all([isinstance(arg, Tensor) for arg in args]):
+        form: object = None
+        if kwargs or not all(isinstance(arg, Tensor) for arg in args):
             structure, tensors = nest.flatten((args, kwargs))
             form = outline(structure, roots)
         specs = tuple([tensor._value.spec.plain() for tensor in tensors])
@@ -140,8 +147,9 @@ class Compiled(Generic[P, R]):
         for path in trace.data_changes:
             if path in self._last[1].data_changes:
                 raise TraceError(
-                    f"the code {trace.snapshot.reach.line_of(last_name(path))} changes {path} on every call, so "
-                    "no trace can be used twice; do that outside the compiled function, or keep it in a tensor"
+                    f"the code {trace.snapshot.reach.line_of(last_name(path))} changes {path} on every "
+                    "call, so no trace can be used twice; do that outside the compiled function, or keep "
+                    "it in a tensor"
                 )
 
 
@@ -149,7 +157,7 @@ def _refuse_changed_arguments(structure: nest.Structure, tensors: Sequence[Tenso
     now, held = nest.flatten(copies)
     if outline(now, []) != outline(structure, []) or list(map(id, held)) != list(map(id, tensors)):
         raise TraceError(
-            "a compiled function cannot add, remove or replace entries of a list, dict or dataclass argument; "
+            "a compiled function cannot change the entries of a list, dict or dataclass argument; "
             "return the new values, or write into the tensors with `x[...] = value`"
         )
 

@@ -14,7 +14,7 @@ import pickle
 import sys
 import weakref
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import (
     CodeType,
     FunctionType,
@@ -60,7 +60,7 @@ def is_plain(value: Any) -> bool:
     return type(value) in _PLAIN or isinstance(value, np.number | np.bool_ | np.str_ | np.dtype)
 
 
-def plain_token(value: Any) -> Hashable:
+def plain_token(value: Any) -> object:
     return type(value), value if isinstance(value, str | bytes | int) else repr(value)
 
 
@@ -72,16 +72,16 @@ class Probe(NamedTuple):
     """State that lies inside a C object, and can only be compared as a whole."""
 
     path: str
-    read: Callable[[], Hashable]
-    before: Hashable
+    read: Callable[[], object]
+    before: object
     kind: str
 
 
-def _digest(array: Any) -> Hashable:
+def _digest(array: Any) -> object:
     return array.shape, array.dtype, hashlib.blake2b(array.tobytes(), digest_size=16).digest()
 
 
-def _progress(iterator: Any) -> Hashable:
+def _progress(iterator: Any) -> object:
     return operator.length_hint(iterator, -1), repr(iterator)
 
 
@@ -90,7 +90,7 @@ class Snapshot:
 
     def __init__(self, roots: Mapping[str, Any], reach: Reach, earlier: "Snapshot | None" = None) -> None:
         self.reach = reach
-        self.tokens: list[Hashable] = []
+        self.tokens: list[object] = []
         self.paths: list[str] = []
         self.tensors: list[Tensor] = []
         self.places: dict[int, Place] = {}
@@ -172,7 +172,7 @@ class Snapshot:
             self.tokens.append(token)
             self.paths.append(path)
 
-    def _visit(self, value: Any, path: str) -> Hashable:
+    def _visit(self, value: Any, path: str) -> object:
         """Queues what `value` holds, and gives its token."""
         kind = type(value)
         if isinstance(value, Tensor):
@@ -201,7 +201,7 @@ class Snapshot:
             return self._visit_object(value, path)
         return id(value)
 
-    def _probe(self, value: Any, path: str, read: Callable[[Any], Hashable], kind: str) -> Hashable:
+    def _probe(self, value: Any, path: str, read: Callable[[Any], object], kind: str) -> object:
         earlier = self._earlier and self._earlier.probes.get(id(value))
         probe = self.probes[id(value)] = earlier or Probe(
             path, functools.partial(read, value), read(value), kind
@@ -230,7 +230,7 @@ class Snapshot:
                     self._place(id(base), functools.partial(ClassNamespace, base, base.__name__))
                 )
 
-    def _visit_object(self, value: Any, path: str) -> Hashable:
+    def _visit_object(self, value: Any, path: str) -> object:
         kind = type(value)
         size = None
         if isinstance(value, tuple | np.ndarray):
@@ -282,7 +282,7 @@ class Snapshot:
         False only means that a new snapshot must decide.
         """
         getters, containers, keys, expected = [], [], [], []
-        absent: list[tuple[Place, Any]] = []
+        absent: list[tuple[Any, Any]] = []
         for place in self.places.values():
             for key in place.before if place.watched is None else place.watched:
                 if key in place.before:

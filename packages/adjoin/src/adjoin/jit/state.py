@@ -106,7 +106,7 @@ class Executable:
     def __init__(
         self, graph: Graph, state: Sequence[Tensor], written: int, moving: Sequence[Spec], arena: SharedArena
     ) -> None:
-        """The graph's first `written` outputs are the new values of the first `written` tensors of `state`."""
+        """The graph's first `written` outputs are the new values of the first tensors of `state`."""
         specs = [spec if spec.dense else spec.plain() for spec in (*map(_spec, state), *moving)]
         self.state_specs, self.moving_specs = specs[: len(state)], specs[len(state) :]
         self.plan: Plan = compile_graph(graph, specs, arena.device, range(written), generic=False)

@@ -1,7 +1,7 @@
 """One trace of a function: its program, and how to redo all that the call did around it."""
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from adjoin.core import nest, tape
@@ -19,7 +19,7 @@ from adjoin.jit.watch import Watch
 from adjoin.ops.host import transfer
 
 
-def outline(structure: nest.Structure, objects: list[Any]) -> Hashable:
+def outline(structure: nest.Structure, objects: list[Any]) -> object:
     """A key for a nest's structure. Values that are not plain data are appended to `objects`."""
     if isinstance(structure, nest.Branch):
         return structure.join, structure.extra, *[outline(child, objects) for child in structure.children]

@@ -4,6 +4,7 @@ import os
 import pickle
 import random
 import sys
+import traceback
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
@@ -53,6 +54,11 @@ class Watch:
         sys.setprofile(self._on_event)
         try:
             result = function()
+        except TraceError as error:
+            lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
+            for file, line in [place for place in lines if not is_library(place[0])][-1:]:
+                error.args = (f"at {file}:{line}: {error}",)
+            raise
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
             if hasattr(profiler, "enable"):  # cProfile's hook is not a function

@@ -1,0 +1,303 @@
+"""`aj.compile` follows the Python data that a function reads, and refuses what a replay could not repeat."""
+
+import argparse
+import collections
+import dataclasses
+import functools
+import itertools
+import random
+import sys
+import types
+
+import numpy as np
+import pytest
+
+import adjoin as aj
+from adjoin import nn
+
+GAIN = 2
+
+
+def follows(function, change):
+    """`function` of 1 gives 2, and after `change` 5, at the cost of one more trace."""
+    f, x = aj.compile(function), aj.ones(())
+    assert [f(x).item(), f(x).item(), f.traces] == [2, 2, 1]
+    change()
+    assert [f(x).item(), f(x).item(), f.traces] == [5, 5, 2]
+
+
+def test_a_global(monkeypatch):
+    follows(lambda x: x * GAIN, lambda: monkeypatch.setattr(sys.modules[__name__], "GAIN", 5))
+
+
+def test_a_closure():
+    gain = 2
+
+    def change():
+        nonlocal gain
+        gain = 5
+
+    follows(lambda x: x * gain, change)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: int
+
+
+class Plain:
+    def __init__(self, gain):
+        self.gain = gain
+
+    @property
+    def doubled(self):
+        return 2 * self.gain
+
+
+@pytest.mark.parametrize("kind", [Plain, Slotted, types.SimpleNamespace, argparse.Namespace])
+def test_an_attribute(kind):
+    holder = kind(gain=2)
+    follows(lambda x: x * holder.gain, lambda: setattr(holder, "gain", 5))
+
+
+def test_a_property():
+    holder = Plain(1)
+    follows(lambda x: x * holder.doubled, lambda: setattr(holder, "gain", 2.5))
+
+
+def test_an_attribute_by_computed_name():
+    holder = types.SimpleNamespace(gain0=2)
+    follows(lambda x: x * getattr(holder, f"gain{x.ndim}"), lambda: setattr(holder, "gain0", 5))
+
+
+@pytest.mark.parametrize("where", ["class", "instance"])
+def test_a_class_attribute(where):
+    class Layer(nn.Module):
+        gain = 2
+
+        def forward(self, x):
+            return x * self.gain
+
+    layer = Layer()
+    follows(layer, lambda: setattr(Layer if where == "class" else layer, "gain", 5))
+
+
+def test_a_replaced_method():
+    class Layer:
+        def __call__(self, x):
+            return x * 2
+
+    layer = Layer()
+    follows(lambda x: layer(x), lambda: setattr(Layer, "__call__", lambda self, x: x * 5))
+
+
+def test_an_attribute_of_a_module():
+    settings = types.ModuleType("settings")
+    settings.gain = 2
+    follows(lambda x: x * settings.gain, lambda: setattr(settings, "gain", 5))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [list, np.array, collections.deque, bytearray, collections.UserList, lambda v: dict(enumerate(v))],
+)
+def test_an_item(make):
+    holder = {"inner": (make([2]),)}
+    follows(lambda x: x * int(holder["inner"][0][0]), lambda: holder["inner"][0].__setitem__(0, 5))
+
+
+def test_a_longer_list_and_a_larger_set():
+    terms, members = [2], {1, 2}
+    follows(lambda x: x * sum(terms), lambda: terms.append(3))
+    follows(lambda x: x * len(members), lambda: members.update([3, 4, 5]))
+
+
+def test_a_partial_and_a_default():
+    holder = Plain(2)
+
+    def scale(x, by=holder):
+        return x * by.gain
+
+    follows(functools.partial(scale), lambda: setattr(holder, "gain", 5))
+
+
+def test_a_kernel_that_was_first_used_eagerly():
+    holder = Plain(2)
+    scale = aj.kernel(lambda x: x * holder.gain)
+    assert scale(aj.ones(())).item() == 2
+    follows(lambda x: scale(x), lambda: setattr(holder, "gain", 5))
+
+
+def test_an_object_argument():
+    f = aj.compile(lambda x, holder: x * holder.gain)
+    holder = Plain(2)
+    assert f(aj.ones(()), holder).item() == 2
+    holder.gain = 5
+    assert [f(aj.ones(()), h).item() for h in (holder, Plain(7), holder)] == [5, 7, 5]
+
+
+def test_numbers_that_compare_equal_are_told_apart():
+    f = aj.compile(lambda x, n: x * n)
+    assert [f(aj.asarray(1), n).dtype for n in (1, 1.0)] == [aj.int64, aj.float32]
+    assert [np.signbit(f(aj.ones(()), n).item()) for n in (0.0, -0.0)] == [False, True]
+
+
+def test_modes():
+    weight = nn.Parameter(aj.ones((2, 2)))
+    f = aj.compile(lambda: weight @ weight)
+    assert (f().dtype, f().requires_grad) == (aj.float32, True)
+    with aj.no_grad():
+        assert not f().requires_grad
+    with aj.autocast(aj.bfloat16):
+        assert f().dtype is aj.bfloat16
+
+
+def test_a_like_tensor_costs_no_trace_and_another_shape_does():
+    holder = Plain(aj.asarray([2.0]))
+    f = aj.compile(lambda: holder.gain * len(holder.gain))
+    first = holder.gain
+    assert f().tolist() == [2]
+    holder.gain = aj.asarray([5.0])
+    assert (f().tolist(), first.tolist(), f.traces) == ([5], [2], 1)
+    holder.gain = aj.ones(3)
+    assert (f().tolist(), f.traces) == ([3, 3, 3], 2)
+
+
+def test_data_that_is_not_read_costs_no_trace():
+    holder = Plain(2)
+    holder.history = []
+    f = aj.compile(lambda x: x * holder.gain)
+    for epoch in range(3):
+        holder.history.append(f(aj.ones(())))
+        holder.epoch = epoch
+    assert f.traces == 1
+
+
+def test_flags_set_inside_are_set_by_replays_too():
+    model = nn.Dropout(0.5)
+
+    @aj.compile
+    def evaluate(x):
+        return model.eval()(x)
+
+    for _ in range(3):
+        model.train()
+        assert evaluate(aj.ones(8)).tolist() == [1] * 8
+        assert not model.training
+    assert evaluate.traces == 1
+
+
+def test_state_made_on_the_first_call():
+    cache = {}
+
+    @aj.compile
+    def f(x):
+        if "table" not in cache:
+            cache["table"] = Plain(aj.arange(3) * 2)
+        return x + cache["table"].gain
+
+    assert [f(aj.asarray(i)).tolist() for i in range(3)] == [[0, 2, 4], [1, 3, 5], [2, 4, 6]]
+    assert f.traces == 2
+
+
+def test_print_runs_only_while_tracing(capsys):
+    f = aj.compile(lambda x: print("traced", x))
+    f(aj.ones(2)), f(aj.ones(2))
+    assert capsys.readouterr().out.count("traced Tensor(shape=(2,)") == 1
+
+
+def test_past_max_traces_it_runs_eagerly_with_one_warning():
+    holder = Plain(0)
+    f = aj.compile(lambda x: x * holder.gain, max_traces=3)
+    results = []
+    with pytest.warns(UserWarning, match=r"holder\.gain") as caught:
+        for holder.gain in range(6):
+            results.append(f(aj.ones(())).item())
+    assert (results, len(caught), f.traces) == ([0, 1, 2, 3, 4, 5], 1, 3)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda x: x.sum().item(), lambda x: 1 if x.sum() > 0 else 0, lambda x: x[x > 0], np.asarray]
+)
+def test_reading_data_raises(read):
+    with pytest.raises(aj.TraceError, match=r"cannot read.*aj\.where") as caught:
+        aj.compile(lambda x: read(x))(aj.ones(2))
+    assert "test_compile_guards.py:" in str(caught.value)
+
+
+def outside_sources():
+    rng, own = np.random.default_rng(0), random.Random(0)
+    items, cycle, pairs = iter([1, 2, 3]), itertools.cycle([1, 2]), enumerate([1, 2, 3])
+    generator = (i for i in range(3))
+
+    def loop():
+        for _, item in pairs:
+            return item
+
+    return [
+        lambda: random.random(),
+        lambda: own.gauss(),
+        lambda: np.random.rand(),
+        lambda: rng.random(),
+        lambda: np.random.default_rng().random(),
+        lambda: next(items),
+        lambda: next(cycle),
+        lambda: next(generator),
+        loop,
+    ]
+
+
+@pytest.mark.parametrize("source", outside_sources())
+def test_outside_generators_and_iterators_raise(source):
+    with pytest.raises(aj.TraceError, match=r"test_compile_guards\.py:\d+ (draws|advances)"):
+        aj.compile(lambda x: x * source())(aj.ones(()))
+
+
+def test_iterators_made_inside_are_fine():
+    model = nn.Linear(2, 2)
+    f = aj.compile(lambda: sum(p.sum() * 0 + 1 for p in model.parameters()) + next(iter([5])))
+    assert [f().item(), f().item(), f.traces] == [7, 7, 1]
+
+
+def test_changing_outside_data_on_every_call_raises_and_changes_nothing():
+    calls, losses, total = 0, [], aj.zeros(())
+
+    def count(x):
+        nonlocal calls
+        calls += 1
+        total[...] += x
+
+    for function, name in (count, "calls"), (lambda x: losses.append(x * 2), "losses"):
+        f = aj.compile(function)
+        f(aj.ones(()))
+        with pytest.raises(aj.TraceError, match=rf"test_compile_guards\.py:\d+ changes {name} on every call"):
+            f(aj.ones(()))
+    assert (calls, total.item(), [loss.item() for loss in losses]) == (1, 1, [2])
+
+
+def test_a_failed_trace_leaves_nothing_behind():
+    holder = Plain(aj.zeros(2))
+
+    @aj.compile
+    def f(x):
+        holder.gain += 1
+        holder.gain = holder.gain * 2
+        return x + holder.gain
+
+    with pytest.raises(ValueError, match="do not broadcast"):
+        f(aj.ones(3))
+    assert (holder.gain.tolist(), f.traces) == ([0, 0], 0)
+    assert f(aj.ones(2)).tolist() == [3, 3]
+
+
+def test_what_cannot_be_rebuilt_raises():
+    with pytest.raises(aj.TraceError, match="inside a Plain"):
+        aj.compile(lambda x: Plain(x + 1))(aj.ones(()))
+    with pytest.raises(aj.TraceError, match="entries of a list"):
+        aj.compile(lambda items: items.append(1))([])
+
+
+def test_backward_cannot_leave_a_compiled_function():
+    p = nn.Parameter(aj.ones(()))
+    with pytest.raises(aj.TraceError, match="computed outside"):
+        aj.compile(lambda x: (x * 2).backward())(p * 3)

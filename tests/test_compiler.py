@@ -1,0 +1,145 @@
+"""What the compiler makes of typical code: how many kernels, how much memory, and in which order."""
+
+import numpy as np
+import pytest
+
+import adjoin as aj
+from adjoin import nn, optim
+from adjoin.backend import External, Kernel
+from adjoin.nn import functional as F
+from adjoin.testing.reference import ReferenceBackend
+
+
+class Recording(ReferenceBackend):
+    """Keeps the last compiled program. Runs it in a random order that respects only its dependencies."""
+
+    def link(self, program, fixed):
+        if program.generic:
+            return super().link(program, fixed)
+        self.program = program
+        rng, order = np.random.default_rng(0), []
+        while len(order) < len(program.steps):
+            ready = [i for i, s in enumerate(program.steps) if i not in order and set(s.after) <= set(order)]
+            order.append(ready[-1] if rng.random() < 0.7 else rng.choice(ready))
+        shuffled = type(program)(tuple(program.steps[i] for i in order), program.sizes, False)
+        return super().link(shuffled, fixed)
+
+
+@pytest.fixture
+def backend():
+    with aj.Device("recording", Recording()) as device:
+        yield device.backend
+
+
+def program_of(backend, function, *shapes):
+    aj.compile(function)(*[aj.random.normal(shape) for shape in shapes])
+    return backend.program
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, y: aj.tanh(x * y + 1).T[1:] * 2, [(12, 16), (16,)]),
+        (lambda x: F.softmax(x * 2), [(12, 16)]),
+        (lambda x, y: F.layer_norm(x + y, 16).astype(aj.bfloat16), [(3, 4, 16), (3, 4, 16)]),
+        (lambda x, w, b: F.relu(F.linear(x, w, b)), [(12, 16), (20, 16), (20,)]),
+        (lambda x: (x.sum(0), (x * x).sum(0)), [(12, 16)]),
+    ],
+)
+def test_one_kernel_and_no_scratch(backend, function, shapes):
+    program = program_of(backend, function, *shapes)
+    (step,) = program.steps
+    assert len(program.sizes) == len(step.buffers)
+
+
+def test_unused_and_repeated_work_is_dropped(backend):
+    program = program_of(backend, lambda x: [aj.exp(x) @ x, (x @ x) + (x @ x)][1], (12, 12))
+    assert len(program.steps) == 1
+
+
+def test_memory_is_reused(backend):
+    def chain(x):
+        for _ in range(20):
+            x = x @ x.T / 64
+        return x
+
+    program = program_of(backend, chain, (64, 64))
+    assert program.sizes[-1] <= 2 * 64 * 64 * 4
+    assert len({step.work for step in program.steps}) == 1
+
+
+def test_the_gradient_of_a_loop_over_slices_writes_each_element_once(backend):
+    program = program_of(backend, aj.grad(lambda x: sum(aj.sin(row).sum() for row in x)), (40, 16))
+    stored = sum(
+        np.prod(s.work.parallel) * len(s.work.stores) for s in program.steps if isinstance(s.work, Kernel)
+    )
+    assert stored == 40 * 16
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        self.conv = nn.Sequential(nn.Conv2d(2, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4), nn.ReLU())
+        self.table, self.rnn, self.head = (
+            nn.Embedding(5, 4),
+            nn.LSTM(4, 12, batch_first=True),
+            nn.Linear(12, 5),
+        )
+
+    def forward(self, x, labels):
+        h = F.max_pool2d(self.conv(x), 3, 2, 1).flatten(2).mT + self.table(labels)[:, None]
+        h = self.rnn(F.dropout(h, 0.1))[0]
+        return F.cross_entropy(self.head(F.scaled_dot_product_attention(h, h, h).mean(1)), labels)
+
+
+def test_any_order_that_respects_the_dependencies_is_right(backend):
+    def run(wrap):
+        aj.device().seed(0)
+        model = Everything()
+        opt = optim.SGD(model.parameters(), lr=0.5, momentum=0.9)
+        step = wrap(lambda x, y: opt.step(model(x, y).backward()))
+        for _ in range(2):
+            step(aj.random.normal((3, 2, 4, 4)), aj.random.randint(0, 5, 3))
+        return model.state_dict()
+
+    eager, compiled = run(lambda step: step), run(aj.compile)
+    for name in eager:
+        np.testing.assert_allclose(compiled[name].numpy(), eager[name].numpy(), rtol=1e-4, atol=1e-5)
+
+
+def test_an_update_is_made_in_place_by_the_kernel_that_computes_the_gradient(backend):
+    model = nn.Sequential(nn.Linear(12, 16), nn.ReLU(), nn.Linear(16, 20))
+    opt = optim.AdamW(model.parameters())
+    program = program_of(backend, lambda x: opt.step(aj.sin(model(x)).sum().backward()), (24, 12))
+    labels = [step.label for step in program.steps]
+    assert sum("matmul" in label and "optimizer_step" in label for label in labels) == 2
+    assert "write back" not in labels
+
+
+def test_a_fast_path_gets_the_layouts_that_it_asks_for():
+    class WithProducts(ReferenceBackend):
+        def claim(self, op, inputs, outputs, attrs):
+            if op != "matmul" or inputs[0].shape != (2, 3):
+                return None
+
+            def call(a, b, out, workspace):
+                assert len(workspace) >= 100
+                a, b, out = (x[:n].view("f4") for x, n in ((a, 24), (b, 48), (out, 32)))
+                out.reshape(4, 2).T[...] = a.reshape(3, 2).T @ b.reshape(3, 4)
+
+            return External("by columns", call, ((1, 2), (4, 1)), ((1, 2),), workspace=100)
+
+    a, b = np.arange(6, dtype="f4").reshape(2, 3), np.arange(12, dtype="f4").reshape(4, 3)
+    with aj.Device("vendor", WithProducts()):
+        f = aj.compile(lambda a, b: (a + 1) @ b.T)
+        np.testing.assert_array_equal(f(aj.asarray(a), aj.asarray(b)).numpy(), (a + 1) @ b.T)
+        assert "by columns" in f.explain()
+        assert (aj.ones((3, 3)) @ aj.ones((3, 1))).tolist() == [[3]] * 3
+
+
+def test_a_very_long_chain_compiles():
+    def chain(x):
+        for _ in range(20_000):
+            x = x + 1
+        return x
+
+    assert aj.compile(chain)(aj.zeros(2)).tolist() == [20_000] * 2
