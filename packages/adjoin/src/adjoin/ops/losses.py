@@ -54,7 +54,7 @@ def _(
         g = g / _counted(labels, ignore_index, g.dtype)
     labels = labels[..., None]
     p = exp(widened(logits) - shift - log_mass)
-    errors = where(iota(size=logits.shape[-1], device=g.device) == labels, p - 1, p)
+    errors = p - to_dtype(iota(size=logits.shape[-1], device=g.device) == labels, p.dtype)
     return to_dtype(where(labels == ignore_index, 0, errors * g[..., None]), logits.dtype)
 
 
