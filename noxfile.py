@@ -1,0 +1,137 @@
+"""The project's tasks. Plain `nox` runs every check that this machine can, and `nox -l` lists them.
+
+Arguments after `--` go to the task's command, as in `nox -s demo -- --text book.txt`.
+"""
+
+import re
+import shutil
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.reuse_venv = "yes"
+
+ROOT = Path(__file__).resolve().parent
+DEMO = ROOT / "docs/examples/char_gpt.py"
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
+GPU = shutil.which("nvidia-smi") is not None  # it comes with the driver
+CUDA_WHEELS = sys.platform in ("linux", "win32")
+PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4"
+
+
+def groups(*names):
+    return nox.project.dependency_groups(PROJECT, *names)
+
+
+def install(session, *others, cuda=None):
+    """Installs adjoin from this checkout, with the distribution `cuda` if one is named, and `others`.
+
+    It is one call of pip, which would otherwise look for adjoin in a registry.
+    """
+    ours = ["adjoin", "adjoin-cpu", "adjoin-nn", *([cuda] if cuda else [])]
+    session.install(*(f"--editable=./packages/{name}" for name in ours), *others)
+
+
+@nox.session(name="tests-cpu", tags=["tests"])
+def tests_cpu(session):
+    """Run the tests on the CPU."""
+    install(session, *groups("test", "torch"))
+    session.run(*PYTEST, "--device=cpu", "--ignore=tests/cuda", *session.posargs)
+
+
+@nox.session(name="tests-cuda", tags=["tests"])
+def tests_cuda(session):
+    """Run the tests on the GPU; without one, compile all their CUDA kernels."""
+    if not CUDA_WHEELS:
+        session.skip("NVIDIA has no packages for this system")
+    if GPU:  # without PyTorch, whose cuDNN for CUDA 13 would overwrite the one for CUDA 12
+        install(session, *groups("test"), cuda="adjoin-cuda[cu12]")
+    else:
+        session.log("there is no NVIDIA driver: CUDA kernels will be compiled, but not run")
+        install(session, *groups("test", "nvrtc"), cuda="adjoin-cuda")
+    session.run(*PYTEST, f"--device={'cuda' if GPU else 'nvrtc'}", "--ignore=tests/cpu", *session.posargs)
+
+
+@nox.session
+def lint(session):
+    """Check the style and format of everything."""
+    session.install(*groups("lint"))
+    session.run("ruff", "check", *session.posargs)
+    session.run("ruff", "format", "--check")
+
+
+@nox.session
+def types(session):
+    """Check the types of the packages' source."""
+    install(session, *groups("types"))
+    session.run("mypy", *session.posargs)
+
+
+@nox.session(default=False)
+def demo(session):
+    """Train a small GPT on the best device present."""
+    install(session, *groups("examples"), cuda="adjoin-cuda[cu12]" if GPU else None)
+    session.chdir(session.invoked_from)
+    session.run("python", DEMO, *session.posargs)
+
+
+@nox.session(default=False)
+def bench(session):
+    """Time adjoin beside PyTorch and JAX. Takes compare.py's arguments: DEVICE [WORKLOAD...] [--rounds N]."""
+    if GPU:  # all on CUDA 13, as PyTorch is, since they share one cuDNN
+        install(session, *groups("torch"), "jax[cuda13]", cuda="adjoin-cuda[cu13]")
+    else:
+        install(session, *groups("torch"), "jax")
+    device = [] if {"cpu", "cuda"} & set(session.posargs) else ["cuda" if GPU else "cpu"]
+    session.run("python", "tests/benchmarks/compare.py", *device, *session.posargs)
+
+
+@nox.session
+def package(session):
+    """Build the wheels into dist/, and train from them in a clean environment outside the checkout."""
+    session.install(*groups("package"))
+    wheels = {
+        source.parent.name: build_wheel(session, source) for source in sorted(ROOT.glob("packages/*/src"))
+    }
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("python", "-m", "venv", "clean")
+        clean = Path(folder, "clean", "Scripts" if sys.platform == "win32" else "bin", "python")
+
+        def python(*arguments):
+            return session.run(clean, "-I", *arguments, external=True, silent=True)
+
+        python("-m", "pip", "install", wheels["adjoin"], wheels["adjoin-cpu"])
+        session.log(python(shutil.copy(ROOT / "tests/train_without_nn.py", folder)).strip())
+
+        # adjoin-cuda without its libraries must leave `auto` to the CPU.
+        chosen = [wheel for name, wheel in wheels.items() if CUDA_WHEELS or name != "adjoin-cuda"]
+        python("-m", "pip", "install", *chosen, *groups("examples"))
+        output = python(shutil.copy(DEMO, folder), "--steps=50", "--sample=20")
+        before, after = map(float, re.findall(r"held-out loss (\S+)", output))
+        if not after < before - 1:
+            session.error(f"the demo did not learn:\n{output}")
+        session.log(f"the demo's held-out loss fell from {before} to {after}")
+
+
+def build_wheel(session, source):
+    """Builds the wheel of the folder `source` by way of an sdist, and checks that it lacks nothing."""
+    name = source.parent.name
+    pattern = f"dist/{name.replace('-', '_')}-*"
+    for old in ROOT.glob(pattern):
+        old.unlink()
+    session.run("python", "-m", "build", "--outdir=dist", source.parent, silent=True)
+    (wheel,) = ROOT.glob(f"{pattern}.whl")
+
+    files = [path.relative_to(source) for path in source.rglob("*") if path.is_file()]
+    needed = {path for path in files if path.suffix != ".pyc" and path.parent.suffix != ".egg-info"}
+    packages = {path.parent for path in needed if path.name == "__init__.py"}
+    needed |= {folder / "py.typed" for folder in packages if folder.parent not in packages}
+    with zipfile.ZipFile(wheel) as archive:
+        missing = needed - set(map(Path, archive.namelist()))
+    if missing:
+        session.error(f"{wheel.name} lacks {', '.join(sorted(map(str, missing)))}")
+    return wheel
