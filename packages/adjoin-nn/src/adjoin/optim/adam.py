@@ -6,10 +6,11 @@ from typing import Any
 
 import adjoin as aj
 from adjoin import Tensor
+from adjoin.ops.kernel import builtin
 from adjoin.optim.optimizer import Optimizer, Params
 
 
-@aj.kernel
+@builtin
 def _adam(
     p: Any,
     g: Any,

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import adjoin as aj
 from adjoin import Tensor
+from adjoin.ops.kernel import builtin
 from adjoin.optim.optimizer import Optimizer, Params
 
 
-@aj.kernel
+@builtin
 def _sgd(
     p: Any,
     g: Any,

@@ -7,7 +7,7 @@ needs from the group is then made at the very same point, so a wrong guess costs
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from fractions import Fraction
 
 from adjoin.backend import Expr
@@ -18,6 +18,8 @@ MAX_COST = 1500
 MAX_MOVED = 32
 """The most tasks to bring forward so that a stage can join an earlier group."""
 MAX_TRIES = 6
+WORTH_WAITING = 2**19
+"""The bytes of memory traffic that fusion must save for it to hold work back."""
 
 
 class Task:
@@ -27,6 +29,8 @@ class Task:
         self.position: int | Fraction = position
         """Greater than that of any task in `after`."""
         self.after: dict[Task, None] = {}
+        self.depth = 0
+        """About how many tasks must run one after another before it."""
         self.reads: dict[Array, None] = {}
         self.writes: dict[Array, None] = {}
         self.labels: dict[str, None] = {}
@@ -145,6 +149,7 @@ class _Fuser:
     def add_call(self, call: Call) -> None:
         task = self.task_of[call] = CallTask(len(self.tasks), call)
         task.after = self.producers([*task.reads, *[array.base for array in task.writes if array.base]])
+        task.depth = _depth(task.after)
         self.tasks.append(task)
 
     def add_stage(self, stage: Stage) -> None:
@@ -165,6 +170,7 @@ class _Fuser:
         if base:
             group.cost = MAX_COST  # it may have to wait for the base's readers, and would hold others up
         group.after.update((task, None) for task in after if task is not group)
+        group.depth = _depth(group.after)
         self.task_of[stage] = group
         for array, _ in evaluation.loads:
             readers = self.readers.setdefault(array, [])
@@ -175,20 +181,29 @@ class _Fuser:
                 self.finishers[task, size, stage.length] = group
 
     def candidates(
-        self, stage: Stage, own: Evaluation, after: Iterable[Task]
+        self, stage: Stage, own: Evaluation, after: Collection[Task]
     ) -> Iterator[tuple[Group, Index | None]]:
         """Groups to try, the most profitable first, each with a numbering of the stage's points."""
         size = math.prod(stage.shape)
-        loads = sorted(own.loads, key=lambda place: -math.prod(digit.size for digit in place.at.digits))
+        loads = sorted(own.loads, key=lambda place: -_bytes(place))
         groups = sorted((task for task in after if isinstance(task, Group)), key=lambda task: -task.position)
+
+        def pays(group: Group, shared: Address) -> bool:
+            """To save little, neither the stage nor the group should come to wait for the other's inputs."""
+            depth = _depth(task for task in after if task is not group)
+            on_time = (group.product or depth <= group.depth) if group in after else depth == group.depth
+            return on_time or _bytes(shared) >= WORTH_WAITING
+
         for group in groups[:MAX_TRIES]:
-            for array, at in [place for place in loads if place.array in group.writes][:1]:
-                stored = next(place.at for place in group.stores if place.array is array)
-                yield group, _align(at, size, stored, group)
-        for array, at in loads[:MAX_TRIES]:
-            if unused(at.digits, size) == ():
-                for group in reversed(self.readers.get(array, [])[-2:]):
-                    yield group, _align(at, size, group.loads[array], group)
+            shared = next((place for place in loads if place.array in group.writes), None)
+            if shared and pays(group, shared):
+                stored = next(place.at for place in group.stores if place.array is shared.array)
+                yield group, _align(shared.at, size, stored, group)
+        for shared in loads[:MAX_TRIES]:
+            if unused(shared.at.digits, size) == ():
+                for group in reversed(self.readers.get(shared.array, [])[-2:]):
+                    if pays(group, shared):
+                        yield group, _align(shared.at, size, group.loads[shared.array], group)
         for producer in groups[:MAX_TRIES]:
             if sibling := self.finishers.get((producer, size, stage.length)):
                 yield sibling, Index.counter(size)
@@ -216,6 +231,14 @@ class _Fuser:
     def available(self, place: Address, group: Group) -> bool:
         """Whether an element is made before the group runs, or by the group at the point that reads it."""
         return place in group.stores or group not in self.producers([place.array])
+
+
+def _bytes(place: Address) -> int:
+    return math.prod(digit.size for digit in place.at.digits) * place.array.spec.dtype.itemsize
+
+
+def _depth(after: Iterable[Task]) -> int:
+    return max([task.depth + 1 for task in after], default=0)
 
 
 def _bring_before(group: Group, tasks: Iterable[Task]) -> bool:

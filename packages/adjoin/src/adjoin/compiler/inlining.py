@@ -45,6 +45,15 @@ class _Inlined(NamedTuple):
     leaves: dict[Array, int]
     """The bytes that it reads from each array in memory."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(self.leaves.values())
+
+    def is_worth(self, array: Array, repeats: float) -> bool:
+        """Whether to compute each element of `array` `repeats` more times, rather than store it."""
+        cheap = self.cost <= FREE or (self.cost <= CHEAP / 4 and self.cost * repeats <= CHEAP)
+        return repeats <= 0 or (cheap and self.nbytes <= 1.25 * array.spec.nbytes)
+
 
 def inline(work: Sequence[Stage | Call], max_buffers: int) -> list[Stage | Call]:
     """Marks the arrays to inline, and gives the work that is left.
@@ -66,19 +75,21 @@ def inline(work: Sequence[Stage | Call], max_buffers: int) -> list[Stage | Call]
     for stage in work:
         if isinstance(stage, Call):
             continue
-        whole = _with_inputs(stage, inlined)
-        if len(whole.leaves) >= max_buffers:
+        array = stage.target.source
+        repeats = reads.get(array, 0) / array.spec.size - 1
+        whole, alone = _with_inputs(stage, inlined), _with_inputs(stage, {})
+        may_inline = not array.pinned and stage.length == 1
+        # Rather than store a widened value, store the narrow ones that it is cheaply made from.
+        widens = (
+            alone.cost <= FREE and alone.nbytes < array.spec.nbytes and not whole.is_worth(array, repeats)
+        )
+        if len(whole.leaves) >= max_buffers or (may_inline and widens):
             for value in stage.inputs:
                 value.source.inlined = False
-            whole = _with_inputs(stage, inlined)
+            whole = alone
         stage.cost = whole.cost
-        array = stage.target.source
-        too_big = whole.cost > MAX_COST or whole.depth > MAX_DEPTH or len(whole.leaves) > max_buffers // 2
-        if array.pinned or stage.length > 1 or too_big:
-            continue
-        repeats = reads[array] / array.spec.size - 1
-        cheap = whole.cost <= FREE or (whole.cost <= CHEAP / 4 and whole.cost * repeats <= CHEAP)
-        if repeats <= 0 or (cheap and sum(whole.leaves.values()) <= 1.25 * array.spec.nbytes):
+        fits = whole.cost <= MAX_COST and whole.depth <= MAX_DEPTH and len(whole.leaves) <= max_buffers // 2
+        if may_inline and fits and whole.is_worth(array, repeats):
             array.inlined, inlined[array] = True, whole
     return [item for item in work if not item.outputs[0].source.inlined]
 
@@ -89,7 +100,7 @@ def _with_inputs(stage: Stage, inlined: dict[Array, _Inlined]) -> _Inlined:
     points = stage.target.spec.size * stage.length
     for value, count in zip(stage.inputs, stage.reads):
         array: Array = value.source
-        if array.inlined:
+        if array.inlined and array in inlined:
             inner = inlined[array]
             cost += inner.cost * max(1, count // points)
             depth = max(depth, inner.depth)

@@ -22,6 +22,7 @@ from adjoin.jit.watch import Watch, last_name
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_TENSOR = {Tensor}
 _KEY_PARTS = (
     "the arguments' Python values",
     "the grad mode",
@@ -68,7 +69,7 @@ class Compiled(Generic[P, R]):
         roots: list[Any] = [self._function]
         tensors: Sequence[Any] = args
         form: object = None
-        if kwargs or not all(isinstance(arg, Tensor) for arg in args):
+        if kwargs or not _TENSOR.issuperset(map(type, args)):
             structure, tensors = nest.flatten((args, kwargs))
             form = outline(structure, roots)
         specs = tuple([tensor._value.spec.plain() for tensor in tensors])
@@ -126,11 +127,11 @@ class Compiled(Generic[P, R]):
             _refuse_changed_arguments(structure, tensors, copies)
             trace = Trace(self._name, tracer, watch, tensors, result, self._arena)
             self._refuse_endless_changes(key, trace)
-            trace.run(tensors, trace.made)
+            trace.start(roots, tensors)
         except BaseException:
             watch.undo()
             raise
-        trace.made, trace.reason = [], reason
+        trace.reason = reason
         self._traces.append(trace)
         self._last = key, trace
         if trace.repeatable:

@@ -1,7 +1,6 @@
 """Places: the mutable parts of Python objects, each seen as a mapping from keys to values."""
 
 import contextlib
-import operator
 from collections.abc import Callable, Mapping
 from types import MemberDescriptorType
 from typing import Any
@@ -12,7 +11,6 @@ MISSING: Any = object()
 class Place:
     """A container, with a copy of what it held when it was first seen."""
 
-    get: Callable[[Any, Any], Any] = operator.getitem
     sized = True
     """Whether a change in `len(self.container)` shows that keys were added."""
 
@@ -69,7 +67,6 @@ class ClassNamespace(Namespace):
 class Fields(Namespace):
     """Attributes outside any `__dict__`: slots, and the contents of a closure's cell."""
 
-    get = getattr
     sized = False
 
     def __init__(self, container: Any, path: str, names: tuple[str, ...]) -> None:

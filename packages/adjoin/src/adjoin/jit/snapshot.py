@@ -1,4 +1,4 @@
-"""Snapshots: all the Python data that the traced code can reach, and a quick test that it is unchanged.
+"""Snapshots: all the Python data that the traced code can reach.
 
 A snapshot walks from the function, its arguments and the globals that it names. Containers are followed
 whole, and objects through the attributes whose names occur in code that ran. Each value gives a token; two
@@ -50,9 +50,6 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.cached_property: ("func",),
 }
 _GENERATORS = np.random.Generator, np.random.RandomState, np.random.BitGenerator
-
-_spec = operator.attrgetter("_value.spec")
-_origin = operator.attrgetter("_origin")
 
 
 def is_plain(value: Any) -> bool:
@@ -189,11 +186,12 @@ class Snapshot:
         if isinstance(value, bytearray):
             return self._probe(value, path, bytes, "data")
         if isinstance(value, Elementwise):
-            return id(value), self._probe(value, path, type(value).outside, "data")
+            is_fixed = value.outside() is None
+            return id(value), None if is_fixed else self._probe(value, path, type(value).outside, "data")
         if isinstance(value, FunctionType):
             self._visit_function(value, path)
         elif isinstance(value, ModuleType):
-            if not value.__name__.startswith(("numpy", "builtins")):
+            if value.__name__ not in ("adjoin", "builtins") and not value.__name__.startswith("numpy"):
                 self._follow_named(self._place(id(vars(value)), lambda: Namespace(vars(value), path)))
         elif isinstance(value, type):
             self._visit_class(value)
@@ -275,41 +273,3 @@ class Snapshot:
                 return path
         longer = max(self.paths, other.paths, key=len)
         return longer[-1] if len(self.paths) != len(other.paths) else None
-
-    def quick_check(self) -> Callable[[], bool]:
-        """A function that says, at a few nanoseconds a value, whether every object is still the same one.
-
-        False only means that a new snapshot must decide.
-        """
-        getters, containers, keys, expected = [], [], [], []
-        absent: list[tuple[Any, Any]] = []
-        for place in self.places.values():
-            for key in place.before if place.watched is None else place.watched:
-                if key in place.before:
-                    getters.append(type(place).get)
-                    containers.append(place.container)
-                    keys.append(key)
-                    expected.append(place.before[key])
-                elif not place.sized and not isinstance(place, Fields):
-                    absent.append((place.container, key))
-        sized = [place.container for place in self.places.values() if place.sized]
-        sizes = [len(place.before) for place in self.places.values() if place.sized]
-        namespaces, builtins = [[pair[i] for pair in absent] for i in range(2)]
-        probes = [probe for probe in self.probes.values() if probe.kind == "data"]
-        tensors = self.tensors
-        specs, origins = list(map(_spec, tensors)), list(map(type, map(_origin, tensors)))
-
-        def unchanged() -> bool:
-            try:
-                return (
-                    all(map(operator.is_, map(operator.call, getters, containers, keys), expected))
-                    and list(map(len, sized)) == sizes
-                    and not any(map(operator.contains, namespaces, builtins))
-                    and list(map(_spec, tensors)) == specs
-                    and list(map(type, map(_origin, tensors))) == origins
-                    and all(probe.read() == probe.before for probe in probes)
-                )
-            except (LookupError, AttributeError, ValueError):  # an entry has been deleted
-                return False
-
-        return unchanged

@@ -4,7 +4,6 @@ A program is linked to the buffers of its parameters and other state, and update
 are values all the same: before a run, whoever else holds the old contents is moved to a copy.
 """
 
-import operator
 import sys
 import weakref
 from collections.abc import Sequence
@@ -19,11 +18,6 @@ from adjoin.core.modes import untraced
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Spec, Storage, Value
 from adjoin.ops.views import contiguous
-
-_value = operator.attrgetter("_value")
-_source = operator.attrgetter("_value.source")
-_buffer = operator.attrgetter("_value.source.buffer")
-_spec = operator.attrgetter("_value.spec")
 
 
 def copy_bytes(device: Device, target: Buffer, source: Buffer, size: int) -> None:
@@ -107,19 +101,18 @@ class Executable:
         self, graph: Graph, state: Sequence[Tensor], written: int, moving: Sequence[Spec], arena: SharedArena
     ) -> None:
         """The graph's first `written` outputs are the new values of the first tensors of `state`."""
-        specs = [spec if spec.dense else spec.plain() for spec in (*map(_spec, state), *moving)]
-        self.state_specs, self.moving_specs = specs[: len(state)], specs[len(state) :]
+        specs = [spec if spec.dense else spec.plain() for spec in (*[t._value.spec for t in state], *moving)]
+        self.moving_specs = specs[len(state) :]
         self.plan: Plan = compile_graph(graph, specs, arena.device, range(written), generic=False)
-        self.written = written
         taken: set[Home] = set()
         self.homes = [Home.of(tensor, spec, taken) for tensor, spec in zip(state, specs)]
-        self.buffers = [home.buffer for home in self.homes]
+        self._slots = [(home.buffer, specs[i], i < written) for i, home in enumerate(self.homes)]
         self.views_inputs = any(result.slot < self.plan.inputs for result in self.plan.results)
         self.arena = arena
         self.run: Run | None = None
 
     def link(self) -> Run:
-        plan, fixed = self.plan, dict(enumerate(self.buffers))
+        plan, fixed = self.plan, {slot: home.buffer for slot, home in enumerate(self.homes)}
         if plan.arena:
             self.arena.reserve(plan.arena)
             self.arena.users.add(self)
@@ -130,22 +123,22 @@ class Executable:
         return self.run
 
     def _at_home(self, state: Sequence[Tensor]) -> bool:
-        # As in `Tensor._owns_memory`, a count of 2 means that only the tensor holds the object.
-        written = state[: self.written]
-        return (
-            all(map(operator.is_, map(_buffer, state), self.buffers))
-            and list(map(_spec, state)) == self.state_specs
-            and sum(map(sys.getrefcount, map(_value, written))) == 2 * self.written
-            and sum(map(sys.getrefcount, map(_source, written))) == 2 * self.written
-        )
+        """Whether `Home.admit` has nothing to do: its test, in one loop."""
+        references = sys.getrefcount
+        for tensor, (buffer, spec, written) in zip(state, self._slots):
+            if tensor._value.source.buffer is not buffer or tensor._value.spec is not spec:
+                return False
+            if written and references(tensor._value) + references(tensor._value.source) != 4:
+                return False
+        return True
 
     def __call__(self, state: Sequence[Tensor], moving: Sequence[Value]) -> list[Value]:
         run = self.run or self.link()
         if not self._at_home(state):
-            for i, (home, tensor, spec) in enumerate(zip(self.homes, state, self.state_specs)):
-                home.admit(tensor, spec, i < self.written)
+            for home, tensor, (_, spec, written) in zip(self.homes, state, self._slots):
+                home.admit(tensor, spec, written)
         moving = list(map(laid_out, moving, self.moving_specs))
         allocate = self.plan.device.backend.allocate
         new = [Storage(allocate(size), size) for size in self.plan.fresh]
         run([value.buffer for value in moving] + [storage.buffer for storage in new])
-        return self.plan.values([*map(_value, state), *moving] if self.views_inputs else (), new)
+        return self.plan.values([t._value for t in state] + moving if self.views_inputs else (), new)

@@ -1,6 +1,5 @@
 """One trace of a function: its program, and how to redo all that the call did around it."""
 
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from adjoin.core.modes import untraced
 from adjoin.core.tensor import LEAF, Tensor
 from adjoin.core.value import Value
 from adjoin.jit.code import Reach
+from adjoin.jit.guard import Guard
 from adjoin.jit.places import MISSING, Elements
 from adjoin.jit.snapshot import Snapshot, is_plain, plain_token, tensor_token
 from adjoin.jit.state import Executable, SharedArena
@@ -41,6 +41,7 @@ class _Write(NamedTuple):
 
     place: int
     key: Any
+    structure: nest.Structure
 
 
 class _Input(NamedTuple):
@@ -65,13 +66,12 @@ class Trace:
     ) -> None:
         self.reason = ""
         self.snapshot = watch.before()
-        self._adopt(watch.roots, self.snapshot)
-        self.aliases = self.aliases_of(arguments)
         self.data_changes = watch.changed_data()
         """The paths of Python data that the call changed."""
         self.repeatable = not self.data_changes
         effects, replaced, escaped = self._find_writes(tracer, watch)
-        self.structure, tensors = nest.flatten([result, *effects])
+        self.structure, tensors = nest.flatten(result)
+        tensors += effects
         self._refuse_hidden_tensors(tracer, result)
 
         found = [*arguments, *self.snapshot.tensors]
@@ -80,6 +80,9 @@ class Trace:
         self.hidden = list(dict.fromkeys(tensor for tensor in touched if tensor not in known))
         self.hidden_tokens = list(map(tensor_token, self.hidden))
         known.update((tensor, len(found) + i) for i, tensor in enumerate(self.hidden))
+        self.guard = Guard(self.snapshot, list(watch.roots.values()), self.hidden)
+        self.aliases = self.guard.aliases(arguments)
+        self._substitutions: list[tuple[int, int]] | None = None
 
         written, assigned = [], []
         for tensor, (proxy, initial) in tracer.outside.items():
@@ -87,21 +90,23 @@ class Trace:
                 assigned.append(tensor)
             elif proxy._value is not initial:
                 written.append(tensor)
-        self.made = list(dict.fromkeys(tensor for tensor in tensors + escaped if tracer.owns(tensor)))
+        self._made = list(dict.fromkeys(tensor for tensor in tensors + escaped if tracer.owns(tensor)))
         """The tensors that the traced call made and gave away. The first run fills them in."""
         self.assigned = [known[tensor] for tensor in assigned]
-        outputs = self.made + [tracer.resolve(tensor) for tensor in assigned]
-        numbers = known | {tensor: len(found) + len(self.hidden) + i for i, tensor in enumerate(self.made)}
+        outputs = self._made + [tracer.resolve(tensor) for tensor in assigned]
+        numbers = known | {tensor: len(found) + len(self.hidden) + i for i, tensor in enumerate(self._made)}
         self.leaves = [numbers[tensor] for tensor in tensors]
 
         self._find_origins(name, tracer, outputs, known)
         values = [tracer.resolve(tensor)._value for tensor in written] + [tensor._value for tensor in outputs]
         graph = extract(tracer.nodes, values + (self.backward.saved if self.backward else []))
-        comes_and_goes = {t for t in arguments if not t._is_state and t not in self._numbers} | set(replaced)
+        comes_and_goes = {t for t in arguments if not t._is_state and t not in self.guard.numbers} | set(
+            replaced
+        )
         self._compile(tracer, graph, written, comes_and_goes, known, arena_of)
 
-    def _find_writes(self, tracer: StateTracer, watch: Watch) -> tuple[list[Any], list[Tensor], list[Tensor]]:
-        """The values to write at each call, the tensors that they replace, and those left in other places."""
+    def _find_writes(self, tracer: StateTracer, watch: Watch) -> tuple[list[Tensor], ...]:
+        """The tensors that each call writes, those that they replace, and those left in other places."""
         numbers = {key: i for i, key in enumerate(self.snapshot.places)}
         keys = {place: key for key, place in watch.snapshot.places.items()}
         self.writes: list[_Write] = []
@@ -122,8 +127,8 @@ class Trace:
                     continue
                 if is_new_data:
                     self.data_changes.append(place.path_to(key) if key in place.before else place.path)
-                self.writes.append(_Write(numbers[keys[place]], key))
-                effects.append(value)
+                self.writes.append(_Write(numbers[keys[place]], key, new[0]))
+                effects += new[1]
                 replaced += old[1]
         return effects, replaced, escaped
 
@@ -206,69 +211,66 @@ class Trace:
             )
             self.executable.link()
 
-    def _adopt(self, roots: Mapping[str, Any], snapshot: Snapshot) -> None:
-        self._roots = list(roots.values())
-        self._unchanged = snapshot.quick_check()
-        self._places = list(snapshot.places.values())
-        self._tensors = snapshot.tensors
-        self._numbers = {tensor: i for i, tensor in enumerate(snapshot.tensors)}
-        self._latest = snapshot
+    def start(self, roots: Mapping[str, Any], arguments: Sequence[Tensor]) -> None:
+        """The first run, which gives the tensors of the traced call their data."""
+        tensors = self._run(arguments, self._made)
+        self._made = []
+        if not (self.repeatable and self.writes):
+            return
+        # If the writes lead to a like state (`self.h = h`), each replay can bring the guard up to date.
+        after = Snapshot(roots, self.snapshot.reach)
+        if not self.snapshot.difference(after) and list(after.places) == list(self.snapshot.places):
+            numbers = {tensor: i for i, tensor in enumerate(tensors)}
+            moved = [i for i, tensor in enumerate(after.tensors) if tensor is not self.guard.tensors[i]]
+            self._substitutions = [(i, numbers[after.tensors[i]]) for i in moved]
 
-    def aliases_of(self, arguments: Sequence[Tensor]) -> list[int]:
-        """Which arguments are the same tensor as another, or as one in the snapshot."""
-        firsts: dict[Tensor, int] = {}
-        numbers = self._numbers
-        return [numbers.get(tensor, firsts.setdefault(tensor, ~i)) for i, tensor in enumerate(arguments)]
-
-    def surely_holds(self, roots: Iterable[Any], arguments: Sequence[Tensor]) -> bool:
+    def surely_holds(self, roots: Sequence[Any], arguments: Sequence[Tensor]) -> bool:
         """The quick test: nothing that the code can reach has been replaced."""
-        return all(map(operator.is_, roots, self._roots)) and self._unchanged() and self._fits(arguments)
-
-    def _fits(self, arguments: Sequence[Tensor]) -> bool:
-        if self.aliases_of(arguments) != self.aliases:
-            return False
-        for tensor, (spec, origin) in zip(self.hidden, self.hidden_tokens):
-            own = tensor._value.spec
-            if (own is not spec and own.plain() is not spec) or type(tensor._origin) is not origin:
-                return False
-        return True
+        return self.guard.holds(roots) and self.guard.aliases(arguments) == self.aliases
 
     def difference(self, roots: Mapping[str, Any], arguments: Sequence[Tensor]) -> str | None:
         """The thorough test: what has changed, or None if the trace holds for the data as it is now."""
         snapshot = Snapshot(roots, self.snapshot.reach)
         if path := self.snapshot.difference(snapshot):
             return path
-        self._adopt(roots, snapshot)
-        return None if self._fits(arguments) else "which tensors are the same object"
+        if list(map(tensor_token, self.hidden)) != self.hidden_tokens:
+            return "a tensor inside a library's object"
+        self.guard = Guard(snapshot, list(roots.values()), self.hidden)
+        return None if self.guard.aliases(arguments) == self.aliases else "which tensors are the same object"
 
-    def run(self, arguments: Sequence[Tensor], made: Sequence[Tensor] | None = None) -> list[Tensor]:
+    def _run(self, arguments: Sequence[Tensor], made: Sequence[Tensor] | None = None) -> list[Tensor]:
         """Runs the program. Gives all tensors by number; the new ones are `made`, if that is given."""
-        tensors = [*arguments, *self._tensors, *self.hidden]
+        tensors = [*arguments, *self.guard.tensors]
         values: list[Value] = []
         if self.executable:
             moving = [
                 _moved(tensors[i], device) if device else tensors[i]._value for i, device in self.moving
             ]
-            values = self.executable([*map(tensors.__getitem__, self.state), *self.constants], moving)
+            values = self.executable([tensors[i] for i in self.state] + self.constants, moving)
         count = len(self.origins)
-        entry = self.backward and CompiledEntry(
-            self.backward, [tensors[i] for i in self.gradient_leaves], values[count:]
-        )
-        new = list(map(Tensor, values[: count - len(self.assigned)])) if made is None else made
-        for tensor, value, origin in zip(
-            [*new, *map(tensors.__getitem__, self.assigned)], values, self.origins
-        ):
+        entry = None
+        if self.backward:
+            entry = CompiledEntry(self.backward, [tensors[i] for i in self.gradient_leaves], values[count:])
+        new = [Tensor(value) for value in values[: count - len(self.assigned)]] if made is None else made
+        for tensor, value, origin in zip([*new, *[tensors[i] for i in self.assigned]], values, self.origins):
             if type(origin) is str:
                 origin = tape.dead_end(origin)
             tensor._value, tensor._origin = value, (entry, origin) if type(origin) is int else origin
-        return tensors + list(new)
+        tensors += new
+        return tensors
 
     def replay(self, arguments: Sequence[Tensor]) -> Any:
         """Does what the traced call did, and gives its result."""
-        tensors = self.run(arguments)
-        result, *effects = nest.unflatten(self.structure, map(tensors.__getitem__, self.leaves))
-        for (place, key), value in zip(self.writes, effects):
-            self._places[place].write(key, value)
+        tensors, guard = self._run(arguments), self.guard
+        leaves = iter([tensors[i] for i in self.leaves])
+        result = nest.unflatten(self.structure, leaves)
+        for number, key, structure in self.writes:
+            place, value = guard.places[number], nest.unflatten(structure, leaves)
+            place.write(key, value)
+            if self._substitutions is not None:
+                guard.expect(place, key, value)
+        for old, new in self._substitutions or ():
+            guard.substitute(old, tensors[new])
         return result
 
 

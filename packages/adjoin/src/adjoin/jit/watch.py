@@ -36,6 +36,12 @@ def _user_line(frame: FrameType | None) -> str:
     return f"at {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
 
+def _is_generated(frame: FrameType) -> bool:
+    """Whether the code was written by `namedtuple`, or by `dataclass` for a library's class."""
+    namespace = frame.f_globals
+    return "_tuple_new" in namespace or is_library(namespace.get("__file__") or "")
+
+
 def last_name(path: str) -> str:
     """The variable or attribute that a path ends with."""
     return path.split("[")[0].rpartition(".")[2]
@@ -79,7 +85,7 @@ class Watch:
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
             code = frame.f_code
-            if is_library(code.co_filename) or code.co_name == "<module>":
+            if is_library(code.co_filename) or code.co_name == "<module>" or _is_generated(frame):
                 return
             if code not in self.snapshot.reach.codes:
                 self.snapshot.extend(code, frame.f_globals)

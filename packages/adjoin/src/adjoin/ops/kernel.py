@@ -85,6 +85,14 @@ class Elementwise:
         """A call, typed for kernels with several results."""
         return tuple(self(*args))
 
+    def gradients(
+        self, inputs: Sequence[Tensor], results: Sequence[Tensor], cotangents: Sequence[Tensor]
+    ) -> list[Any]:
+        """For gradient rules: the gradients of `inputs`, through an earlier call that gave `results`."""
+        key = self.outside(), *[x.dtype for x in inputs]
+        attrs, _ = self._traced.get(key) or self._traced.store(key, self._trace(inputs))
+        return list(pointwise.derive(cotangents, results, inputs, attrs))
+
     def _plain(self, value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()

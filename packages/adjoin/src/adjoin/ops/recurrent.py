@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from adjoin.core import tape
 from adjoin.core.op import Product
 from adjoin.core.tensor import Tensor
 from adjoin.ops.creation import zeros_like
@@ -44,9 +43,8 @@ def _(
     to_gates: list[Tensor] = []
     for t in reversed(range(len(inputs))):
         to_h = to_hiddens[t] + matmul(to_gates[-1], weight) if to_gates else to_hiddens[t]
-        found: list[Any] = tape.pull_back(
-            _lstm_cell.all, [*split(gates[t], 4, axis=1), cells[t]], [widened(to_h), to_cell]
-        )
+        before, after = [*split(gates[t], 4, axis=1), cells[t]], [widened(hiddens[t]), cells[t + 1]]
+        found = _lstm_cell.gradients(before, after, [widened(to_h), to_cell])
         to_gates.append(concat(found[:4], axis=1))
         to_cell = found[4]
     to_inputs = stack(to_gates[::-1])

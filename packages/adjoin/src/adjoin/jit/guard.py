@@ -1,0 +1,80 @@
+"""The test that runs at every call: is everything in a snapshot still the very same object?"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from adjoin.core.tensor import Tensor
+from adjoin.jit.places import Fields, Place
+from adjoin.jit.snapshot import Snapshot
+
+
+class Guard:
+    """Flat lists of what to compare, at some 20 nanoseconds a value. If it fails, a new snapshot decides.
+
+    `hidden` are tensors that the code used but no name leads to, such as a device's generator.
+    """
+
+    def __init__(self, snapshot: Snapshot, roots: Sequence[Any], hidden: Sequence[Tensor]) -> None:
+        self.roots = list(roots)
+        self.places = list(snapshot.places.values())
+        self.tensors = snapshot.tensors + list(hidden)
+        self.numbers = {tensor: i for i, tensor in enumerate(self.tensors)}
+        self._kinds = [(tensor, tensor._value.spec, type(tensor._origin)) for tensor in self.tensors]
+        self._sizes = [(place.container, len(place.before)) for place in self.places if place.sized]
+        self._probes = [probe for probe in snapshot.probes.values() if probe.kind == "data"]
+        self._items: list[tuple[Any, Any, Any]] = []
+        self._fields: list[tuple[Any, Any, Any]] = []
+        self._absent: list[tuple[Any, Any]] = []
+        self._entries: dict[tuple[Place, Any], int] = {}
+        for place in self.places:
+            entries = self._entries_for(place)
+            for key in place.before if place.watched is None else place.watched:
+                if key in place.before:
+                    self._entries[place, key] = len(entries)
+                    entries.append((place.container, key, place.before[key]))
+                elif not place.sized and entries is self._items:  # a builtin, until a global hides it
+                    self._absent.append((place.container, key))
+
+    def _entries_for(self, place: Place) -> list[tuple[Any, Any, Any]]:
+        return self._fields if isinstance(place, Fields) else self._items
+
+    def holds(self, roots: Sequence[Any]) -> bool:
+        for root, expected in zip(roots, self.roots):
+            if root is not expected:
+                return False
+        try:
+            for container, key, expected in self._items:
+                if container[key] is not expected:
+                    return False
+            for container, key, expected in self._fields:
+                if getattr(container, key) is not expected:
+                    return False
+        except (LookupError, AttributeError, ValueError):  # it has been deleted
+            return False
+        for container, size in self._sizes:
+            if len(container) != size:
+                return False
+        for container, key in self._absent:
+            if key in container:
+                return False
+        for tensor, spec, origin in self._kinds:
+            if tensor._value.spec is not spec or type(tensor._origin) is not origin:
+                return False
+        return not self._probes or all(probe.read() == probe.before for probe in self._probes)
+
+    def aliases(self, arguments: Sequence[Tensor]) -> list[int]:
+        """Which arguments are the same tensor as an earlier one, or as one that the guard holds."""
+        firsts: dict[Tensor, int] = {}
+        numbers = self.numbers
+        return [numbers.get(tensor, firsts.setdefault(tensor, ~i)) for i, tensor in enumerate(arguments)]
+
+    def expect(self, place: Place, key: Any, value: Any) -> None:
+        """Notes that a replay has itself put `value` in the place of an equivalent one."""
+        self._entries_for(place)[self._entries[place, key]] = place.container, key, value
+
+    def substitute(self, number: int, tensor: Tensor) -> None:
+        """Notes that a replay has itself put `tensor` wherever tensor `number` was."""
+        if self.numbers.get(self.tensors[number]) == number:
+            del self.numbers[self.tensors[number]]
+        self.tensors[number], self.numbers[tensor] = tensor, number
+        self._kinds[number] = tensor, tensor._value.spec, type(tensor._origin)
