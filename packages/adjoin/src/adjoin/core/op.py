@@ -92,7 +92,9 @@ class Op:
         """
         tensors = [*targets, *others]
         recorded = modes.grad and self.differentiable and any(t._origin is not None for t in tensors)
-        if modes.tracer is None and not recorded and all(map(Tensor._owns_memory, targets)):
+        # A target that is also read as another operand, as in `x[::-1] = x`, sees its own memory.
+        apart = len({*map(id, tensors)}) == len(targets) + len({*map(id, others)})
+        if modes.tracer is None and not recorded and apart and all(map(Tensor._owns_memory, targets)):
             values = [tensor._value for tensor in tensors]
             key = (self, len(targets), *attrs.items(), *[value.spec for value in values])
             launch, _ = _launches.get(key) or _launches.store(key, self._prepare(values, attrs, len(targets)))
