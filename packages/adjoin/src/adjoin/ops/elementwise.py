@@ -45,6 +45,11 @@ def _shared(t: Any, wins: Any, ties: Any) -> Any:
     return where(ties, t * 0.5, where(wins, t, 0))
 
 
+def _over(x: Any, length: Any) -> Any:
+    """A share of a length, which is zero at the origin."""
+    return where(length == 0, 0, x / length)
+
+
 add = _primitive("add", "add", "numbers", "`x` plus `y`.", lambda t, out, x, y: (t, t))
 subtract = _primitive("subtract", "sub", "numbers", "`x` minus `y`.", lambda t, out, x, y: (t, -t))
 negative = _primitive("negative", "neg", "numbers", "Minus `x`.", lambda t, out, x: -t)
@@ -81,31 +86,32 @@ log2 = _math("log2", "The logarithm of `x` to base 2.", lambda t, out, x: t / (x
 log10 = _math("log10", "The logarithm of `x` to base 10.", lambda t, out, x: t / (x * math.log(10)))
 erf = _math("erf", "The error function of `x`.", lambda t, out, x: t * (2 / math.sqrt(math.pi)) * exp(-x * x))
 sin = _math("sin", "The sine of `x`.", lambda t, out, x: t * cos(x))
-cos = _math("cos", "The cosine of `x`.", lambda t, out, x: -t * sin(x))
+cos: Elementwise = _math("cos", "The cosine of `x`.", lambda t, out, x: -t * sin(x))
 tan = _math("tan", "The tangent of `x`.", lambda t, out, x: t * (1 + out * out))
 asin = _math("asin", "The inverse sine of `x`.", lambda t, out, x: t / sqrt((1 - x) * (1 + x)))
 acos = _math("acos", "The inverse cosine of `x`.", lambda t, out, x: -t / sqrt((1 - x) * (1 + x)))
 atan = _math("atan", "The inverse tangent of `x`.", lambda t, out, x: t / (1 + x * x))
 sinh = _math("sinh", "The hyperbolic sine of `x`.", lambda t, out, x: t * cosh(x))
-cosh = _math("cosh", "The hyperbolic cosine of `x`.", lambda t, out, x: t * sinh(x))
+cosh: Elementwise = _math("cosh", "The hyperbolic cosine of `x`.", lambda t, out, x: t * sinh(x))
 tanh = _math("tanh", "The hyperbolic tangent of `x`.", lambda t, out, x: t * (1 - out * out))
 asinh = _math("asinh", "The inverse hyperbolic sine of `x`.", lambda t, out, x: t / hypot(x, 1))
 acosh = _math("acosh", "The inverse hyperbolic cosine of `x`.", lambda t, out, x: t / sqrt((x - 1) * (x + 1)))
 atanh = _math("atanh", "The inverse hyperbolic tangent of `x`.", lambda t, out, x: t / ((1 - x) * (1 + x)))
 atan2 = _math(
     "atan2", "The angle of the point with height `x` and abscissa `y`.",
-    lambda t, out, x, y: (t * y / (x * x + y * y), -t * x / (x * x + y * y)),
+    lambda t, out, x, y: (t * _over(y, x * x + y * y), -t * _over(x, x * x + y * y)),
 )  # fmt: skip
-hypot = _math(
-    "hypot", "The length of the vector of `x` and `y`.", lambda t, out, x, y: (t * x / out, t * y / out)
-)
+hypot: Elementwise = _math(
+    "hypot", "The length of the vector of `x` and `y`.",
+    lambda t, out, x, y: (t * _over(x, out), t * _over(y, out)),
+)  # fmt: skip
 copysign = _math(
     "copysign",
     "The magnitude of `x` with the sign of `y`.",
     lambda t, out, x, y: (t * sign(x) * sign(out), None),
 )
 _fmod = _math("fmod", "C's remainder of `x` over `y`.", lambda t, out, x, y: (t, -t * round((x - out) / y)))
-_float_pow = _math(
+_float_pow: Elementwise = _math(
     "pow", "`x` to the power `y`.",
     lambda t, out, x, y: (
         where(y == 0, 0, t * y * _float_pow(x, y - 1)), where((x == 0) & (y >= 0), 0, t * out * log(x))
@@ -126,7 +132,7 @@ def _rounding(name: str, op: str, doc: str) -> Elementwise:
 floor = _rounding("floor", "floor", "The largest integer that is at most `x`.")
 ceil = _rounding("ceil", "ceil", "The smallest integer that is at least `x`.")
 trunc = _rounding("trunc", "trunc", "`x` without its fraction.")
-round = _rounding("round", "rint", "The nearest integer, and the even one at a tie.")
+round: Elementwise = _rounding("round", "rint", "The nearest integer, and the even one at a tie.")
 
 
 @builtin
@@ -254,7 +260,9 @@ def logaddexp(x: Any, y: Any) -> Any:
     return where(x == y, x + math.log(2), maximum(x, y) + log1p(exp(-abs(x - y))))
 
 
-logaddexp.derivative(lambda t, out, x, y: (t * sigmoid(x - y), t * sigmoid(y - x)))
+@logaddexp.derivative
+def _(t: Any, out: Any, x: Any, y: Any) -> Any:
+    return tuple(where(out == -math.inf, 0, t * sigmoid(lead)) for lead in (x - y, y - x))
 
 
 @builtin

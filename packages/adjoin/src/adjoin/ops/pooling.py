@@ -6,7 +6,7 @@ from adjoin.core import dtypes
 from adjoin.core.op import Composite
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.ops.creation import iota
-from adjoin.ops.elementwise import to_dtype, where, widened
+from adjoin.ops.elementwise import maximum, to_dtype, where, widened
 from adjoin.ops.joining import pad, stack
 from adjoin.ops.reductions import first_place, reduce
 from adjoin.ops.shapes import as_pair
@@ -50,6 +50,13 @@ def _max_pool2d(x: Tensor, *, size: Pair, stride: Pair, padding: Pair) -> tuple[
     )
     best = reduce(windows, kind="amax", axes=_WINDOW)
     chosen = first_place(windows, best, _WINDOW, dtypes.int32)
+    if any(padding):  # in a window of nothing but `-inf`, the padding ties with the image
+        rows, columns = (
+            maximum(margin - iota(size=count, device=x.device) * step, 0)
+            for margin, step, count in zip(padding, stride, windows.shape[1:4:2])
+        )
+        first = rows.reshape(-1, 1, 1, 1, 1) * size[1] + columns.reshape(-1, 1, 1)
+        chosen = maximum(chosen, to_dtype(first, chosen.dtype))
     y = contiguous(to_dtype(best, x.dtype).squeeze(_WINDOW))
     return channels_first(y), contiguous(
         to_dtype(chosen, dtypes.uint8) if size[0] * size[1] < 256 else chosen

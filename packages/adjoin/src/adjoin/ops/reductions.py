@@ -228,7 +228,9 @@ def shifted_exp(x: Tensor, axes: AxisTuple) -> tuple[Tensor, Tensor, Tensor]:
 @Composite
 def _logsumexp(x: Tensor, *, axes: AxisTuple, keepdims: bool) -> Tensor:
     shift, _, mass = shifted_exp(to_dtype(x, _float_type(x).wide), axes)
-    return _dropped(to_dtype(shift + log(mass), _float_type(x)), axes, keepdims)
+    # A line that is all `-inf` gets a gradient of zero, as from softmax.
+    result = where(mass == 0, -math.inf, shift + log(where(mass == 0, 1, mass)))
+    return _dropped(to_dtype(result, _float_type(x)), axes, keepdims)
 
 
 def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
