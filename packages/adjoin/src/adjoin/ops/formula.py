@@ -9,6 +9,7 @@ import adjoin as aj
 from adjoin.backend import MATH, Expr, call, cast, const, rewrite, walk
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.stages import Position, Read
+from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 from adjoin.core.graph import Attrs
 from adjoin.core.op import Cotangents, Op
@@ -25,6 +26,8 @@ Rule = Callable[..., Any]
 
 RULES: dict[str, Rule] = {}
 """The derivatives of the IR's ops. An op without one is flat."""
+
+_ALWAYS, _NEVER = const(True, dtypes.bool), const(False, dtypes.bool)
 
 _COSTS = dict.fromkeys(MATH, 50) | {"sqrt": 10, "div": 8, "quot": 20, "rem": 20, "arg": 0, "const": 0}
 _COSTS |= dict.fromkeys(["floor", "ceil", "trunc", "rint", "copysign"], 1)
@@ -93,7 +96,7 @@ class _Pointwise(Op):
         self, cotangents: Cotangents, outputs: Sequence[Tensor], inputs: Sequence[Tensor], attrs: Attrs
     ) -> Cotangents:
         formula: Formula = attrs["formula"]
-        # The derivative is an expression of the inputs, the outputs and the cotangents, numbered in that order.
+        # The derivative's arguments are the inputs, the outputs and the cotangents, in that order.
         tensors = [*inputs, *outputs]
         known = {
             _unrounded(expr): _widened(argument(len(inputs) + i, expr.dtype))
@@ -188,4 +191,23 @@ def tangent(root: Expr, variable: Expr, change: Expr) -> Expr | None:
 def _share(rule: Rule, t: Expr, node: Expr, args: Sequence[Expr], i: int) -> Expr | None:
     shares = explore(rule, [Scalar(x) for x in (t, node, *args)])
     share = shares[i] if isinstance(shares, tuple) else shares
-    return None if share is None else to_expr(share, node.dtype)
+    if share is None:
+        return None
+    # Where an earlier branch was flat, an infinite slope here must not turn its zero into NaN.
+    flows, change = _flows(t), to_expr(share, node.dtype)
+    return change if flows is _ALWAYS else call("where", flows, change, const(0, node.dtype))
+
+
+def _flows(change: Expr) -> Expr:
+    """The condition under which the branches taken lead to anything but a constant zero in `change`."""
+    found: dict[Expr, Expr] = {}
+    for node in walk([change], stop=lambda node: node.op not in ("where", "add", "cast")):
+        if node.op == "where":
+            yes, no = found[node.args[1]], found[node.args[2]]
+            found[node] = yes if yes is no else call("where", node.args[0], yes, no)
+        elif node.op in ("add", "cast"):
+            terms = [found[arg] for arg in node.args]
+            found[node] = _ALWAYS if _ALWAYS in terms else call("or", terms[0], terms[-1])
+        else:
+            found[node] = _NEVER if node.op == "const" and node.attr == 0 else _ALWAYS
+    return found[change]

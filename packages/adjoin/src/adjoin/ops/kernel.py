@@ -1,6 +1,7 @@
 """`aj.kernel`: a Python function of scalars as an elementwise op."""
 
 import functools
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from types import CodeType
 from typing import Any, NamedTuple, overload
@@ -22,9 +23,10 @@ class _Traced(NamedTuple):
     several: bool
 
 
-def _number_key(value: Any) -> Hashable:
+def number_key(value: Any) -> Hashable:
     # Equality would confuse 1 with 1.0 and 0.0 with -0.0, and never find a NaN.
-    return (type(value), value) if value and value == value else repr(value)
+    key: Hashable = type(value), value
+    return key if value and value == value else repr(value)
 
 
 class Elementwise:
@@ -58,10 +60,12 @@ class Elementwise:
         return None
 
     @overload
-    def __call__(self, x: Tensor, /, *args: Any) -> Tensor: ...
+    def __call__(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor: ...
     @overload
-    def __call__(self, *args: Any) -> Any: ...
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            args = self._positional(args, kwargs)
         tensors, key = [], [self.outside()]
         for arg in args:
             if isinstance(arg, Tensor):
@@ -70,7 +74,7 @@ class Elementwise:
             elif isinstance(arg, Scalar):
                 return self._on_scalars(args)
             else:
-                key.append(_number_key(self._plain(arg)))
+                key.append(number_key(self._plain(arg)))
         if not tensors:
             if context.decided is None:
                 raise TypeError(
@@ -92,6 +96,13 @@ class Elementwise:
         key = self.outside(), *[x.dtype for x in inputs]
         attrs, _ = self._traced.get(key) or self._traced.store(key, self._trace(inputs))
         return list(pointwise.derive(cotangents, results, inputs, attrs))
+
+    def _positional(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        bound = inspect.signature(self.function).bind(*args, **kwargs)
+        bound.apply_defaults()
+        if bound.kwargs:
+            raise TypeError(f"{self.name}: a kernel cannot have keyword-only parameters")
+        return bound.args
 
     def _plain(self, value: Any) -> Any:
         if isinstance(value, np.generic):
@@ -147,7 +158,7 @@ def _outside(function: Any, seen: set[int]) -> Hashable:
 
     def key(value: Any) -> Hashable:
         if value is None or isinstance(value, int | float | str | np.generic):
-            return _number_key(value)
+            return number_key(value)
         if id(value) in seen or type(value) is Elementwise or isinstance(value, Tensor | DType):
             return id(value)
         seen.add(id(value))
@@ -161,7 +172,8 @@ def _outside(function: Any, seen: set[int]) -> Hashable:
         return tuple([key(getattr(value, name, None)) for name in names])
 
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    return tuple(map(key, cells + [function.__globals__.get(name) for name in names]))
+    defaults = [*(function.__defaults__ or ())]
+    return tuple(map(key, cells + defaults + [function.__globals__.get(name) for name in names]))
 
 
 def kernel(function: Callable[..., Any]) -> Elementwise:

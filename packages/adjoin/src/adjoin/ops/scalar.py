@@ -57,6 +57,9 @@ class Scalar:
             raise _Undecided(condition)
         return context.decided[condition]
 
+    def __pos__(self) -> "Scalar":
+        return self
+
     def __float__(self) -> float:
         raise TypeError(
             "a kernel's values are not Python numbers: use aj.exp, aj.sqrt and the like, not math"
