@@ -1,11 +1,11 @@
 """The elementwise functions. Each takes tensors and Python numbers, or inside a kernel, scalars."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, Literal
 
-from adjoin.backend import call, const
+from adjoin.backend import COMPARISONS, call, const
 from adjoin.core import dtypes
 from adjoin.core.device import Device
 from adjoin.core.dtypes import DType
@@ -24,7 +24,7 @@ def _primitive(name: str, op: str, takes: Takes, doc: str, rule: Rule | None = N
     def function(*args: Any) -> Scalar:
         if len(args) != arity:
             raise TypeError(f"expected {arity} operand(s)")
-        exprs = promoted(args, floating=takes == "floats")
+        exprs = promoted(_as_stored(args) if op in COMPARISONS else args, floating=takes == "floats")
         dtype = exprs[0].dtype
         if (takes == "numbers" and dtype is dtypes.bool) or (takes == "bits" and dtype.is_float):
             raise TypeError(f"{name} is not defined on {dtype}; convert with astype")
@@ -35,6 +35,16 @@ def _primitive(name: str, op: str, takes: Takes, doc: str, rule: Rule | None = N
     if rule:
         RULES[op] = rule
     return Elementwise(function)
+
+
+def _as_stored(args: Sequence[Any]) -> Sequence[Any]:
+    """Rounds a number that meets a half-precision element as that was, so that `full(0.1) == 0.1`."""
+    for arg in args:
+        if isinstance(arg, Scalar) and arg.expr.op == "cast":
+            stored = arg.expr.args[0].dtype
+            if stored.wide is arg.dtype:
+                return [const(x, stored).attr if isinstance(x, int | float) else x for x in args]
+    return args
 
 
 def _math(name: str, doc: str, rule: Rule | None = None) -> Elementwise:
@@ -358,7 +368,7 @@ def _conversion(source: DType, dtype: DType) -> Formula:
 
 
 def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: Device | str | None = None) -> Tensor:
-    """`x` converted to `dtype`. Floats become integers by truncating, within the type's range; NaN gives 0."""
+    """`x` converted to `dtype`. Floats truncate to integers, within the type's range; NaN gives 0."""
     dtypes.checked("astype", dtype)
     if isinstance(x, Scalar):
         return x.astype(dtype)
