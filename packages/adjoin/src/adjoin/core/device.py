@@ -3,7 +3,7 @@
 import os
 import re
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +16,18 @@ if TYPE_CHECKING:
 
     import adjoin.ops.philox
     from adjoin.core.tensor import Tensor
+    from adjoin.core.value import Spec
 
 
 class DeviceError(RuntimeError):
     """A device is missing or broken, or tensors on different devices met in one op."""
+
+
+def mixed_devices(op: str, operands: "Iterable[Spec]") -> DeviceError:
+    described = ", ".join(f"{spec} on {spec.device}" for spec in operands)
+    return DeviceError(
+        f"{op}: the operands are on different devices: {described}; move them to one with .to(device)"
+    )
 
 
 class Device:
@@ -80,8 +88,7 @@ class _NoData(Backend):
 
     def upload(self, buffer: Buffer, data: object) -> None: ...
 
-    def download(self, buffer: Buffer, data: object) -> None:
-        raise DeviceError("a tensor on the meta device has a shape but no data to read")
+    def download(self, buffer: Buffer, data: object) -> None: ...
 
     def synchronize(self) -> None: ...
 
@@ -112,8 +119,9 @@ def _open(name: str) -> Device:
     with _opening:
         if name not in _opened:
             if kind not in _plugins():
+                installed = ", ".join(_plugins()) or "none"
                 raise DeviceError(
-                    f"no backend for device {kind!r} is installed (installed: {', '.join(_plugins()) or 'none'}); "
+                    f"no backend for device {kind!r} is installed (installed: {installed}); "
                     f"check the name, or install its package, such as adjoin-{kind}"
                 )
             try:

@@ -7,7 +7,7 @@ from adjoin.compiler.builder import Builder
 from adjoin.compiler.plan import Launch, compile_graph, launcher
 from adjoin.core import tape
 from adjoin.core.caches import BoundedCache
-from adjoin.core.device import Device, DeviceError
+from adjoin.core.device import Device, mixed_devices
 from adjoin.core.graph import Attrs, Graph, Node, Tracer, extract
 from adjoin.core.modes import modes, using
 from adjoin.core.tensor import Tensor
@@ -226,11 +226,7 @@ class Signature:
         self.op, self.inputs, self.attrs = op, inputs, attrs
         self.device: Device = inputs[0].device if inputs else attrs["device"]
         if any(spec.device is not self.device for spec in inputs):
-            operands = ", ".join(f"{spec} on {spec.device}" for spec in inputs)
-            raise DeviceError(
-                f"{op.label(attrs)}: the operands are on different devices: {operands}; "
-                "move them to one with .to(device)"
-            )
+            raise mixed_devices(op.label(attrs), inputs)
         self.outputs = [spec.plain() for spec in op.infer(inputs, attrs, self.device)]
         for spec in self.outputs:
             if spec.dtype not in spec.device.backend.dtypes:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 import adjoin as aj
-from adjoin.core.device import Device
+from adjoin.core.device import Device, mixed_devices
 from adjoin.core.dtypes import DType
 from adjoin.core.modes import modes
 from adjoin.core.value import Shape, Value
@@ -50,8 +50,8 @@ _HABITS = {
 def _operator(name: str, reflected: bool = False) -> Callable[[Tensor, Any], Tensor]:
     namespace = vars(aj)
     if reflected:
-        return lambda self, other: namespace[name](other, self)  # type: ignore[no-any-return]
-    return lambda self, other: namespace[name](self, other)  # type: ignore[no-any-return]
+        return lambda self, other: namespace[name](other, self)
+    return lambda self, other: namespace[name](self, other)
 
 
 def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
@@ -357,10 +357,13 @@ for _name, _advice in _HABITS.items():
     setattr(Tensor, _name, _refusal(_name, _advice))
 
 
-def require_tensors(op: str, *operands: object) -> None:
-    """Refuses arrays, lists and numbers where only tensors will do."""
+def require_tensors(op: str, *operands: Any) -> None:
+    """Refuses arrays, lists and numbers where only tensors will do, and tensors on different devices."""
     for operand in operands:
         if not isinstance(operand, Tensor):
             raise TypeError(
                 f"{op}: expected a tensor, not {type(operand).__name__}; convert it with aj.asarray"
             )
+    for operand in operands[1:]:
+        if operand._value.spec.device is not operands[0]._value.spec.device:
+            raise mixed_devices(op, [each._value.spec for each in operands])

@@ -1,5 +1,6 @@
 """Writes. They change the tensor that is written to and no other, and refuse where another was meant."""
 
+import itertools
 import weakref
 from typing import Any
 
@@ -9,14 +10,13 @@ from adjoin.compiler.stages import Region
 from adjoin.core import dtypes
 from adjoin.core.modes import modes
 from adjoin.core.op import Composite, Primitive
-from adjoin.core.tensor import LEAF, Tensor
-from adjoin.core.value import Value
+from adjoin.core.tensor import LEAF, Tensor, require_tensors
+from adjoin.core.value import Shape, Value
 from adjoin.ops.creation import zeros_like
 from adjoin.ops.elementwise import to_dtype, where
 from adjoin.ops.gather import scatter
 from adjoin.ops.host import asarray
 from adjoin.ops.indexing import Selection, parse
-from adjoin.ops.shapes import broadcast
 from adjoin.ops.views import broadcast_to, flip, getitem, identity, moveaxis
 
 
@@ -39,8 +39,8 @@ def copy(x: Tensor) -> Tensor:
 def _check_writable(x: Tensor, op: str) -> None:
     if x._alias_of and x._alias_of() is not None:
         raise RuntimeError(
-            f"{op}: this tensor was detached from a parameter or buffer, which a write to it would not change; "
-            "write `p[...] = value` under aj.no_grad(), or take a .copy() of your own"
+            f"{op}: this tensor was detached from a parameter or buffer, which a write to it would not "
+            "change; write `p[...] = value` under aj.no_grad(), or take a .copy() of your own"
         )
     if modes.grad and x._origin is LEAF:
         raise RuntimeError(f"{op}: this tensor takes gradients; write to it under `with aj.no_grad():`")
@@ -76,15 +76,15 @@ def _(g: Tensor, out: Tensor, x: Tensor, piece: Tensor, region: Region) -> tuple
     )
 
 
-def _fitted(value: Tensor, shape: tuple[int, ...]) -> Tensor:
-    extra = value.ndim - len(shape)
-    if extra > 0 and value.shape[:extra] == (1,) * extra:
-        value = value.reshape(value.shape[extra:])
-    if broadcast("assignment", value.shape, shape) != shape:
-        raise ValueError(
-            f"assignment: a value of shape {value.shape} does not fit the selected shape {shape}"
-        )
-    return broadcast_to(value, shape)
+def _check_fit(value: Shape, shape: Shape) -> None:
+    pairs = itertools.zip_longest(reversed(value), reversed(shape), fillvalue=1)
+    if any(size not in (1, room) for size, room in pairs):
+        raise ValueError(f"assignment: a value of shape {value} does not fit the selected shape {shape}")
+
+
+def _fitted(value: Tensor, shape: Shape) -> Tensor:
+    _check_fit(value.shape, shape)
+    return broadcast_to(value.reshape(value.shape[max(0, value.ndim - len(shape)) :]), shape)
 
 
 @Composite
@@ -100,13 +100,12 @@ def _scattered(x: Tensor, value: Tensor, indices: tuple[Tensor, ...], selection:
     """The selected region with `value` written at `indices`."""
     places = selection.normalized(indices)
     picked, at = places[0].shape, selection.position
-    others = tuple(size for axis, size in enumerate(selection.shape) if axis not in selection.indexed)
-    value = _fitted(value, others[:at] + picked + others[at:])
+    value = _fitted(value, selection.result_shape(indices))
     # With the axes before the first index as a batch, neighbouring indices need no axes moved.
     batch = selection.indexed[0]
     together = range(batch, batch + len(indices))
     value = moveaxis(value, range(at, at + len(picked)), range(batch, batch + len(picked)))
-    places = [broadcast_to(index, others[:batch] + picked) for index in places]
+    places = [broadcast_to(index, selection.shape[:batch] + picked) for index in places]
     target = moveaxis(selection.sliced(x), selection.indexed, together)
     return moveaxis(scatter(target, value, places, batch, accumulate=False), together, selection.indexed)
 
@@ -123,10 +122,14 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
             aj.full if isinstance(value, int | float) else lambda _, data, **options: asarray(data, **options)
         )
         value = make((), value, dtype=x.dtype, device=x.device)
+    require_tensors("assignment", x, value, *[key] * isinstance(key, Tensor))
     is_mask = isinstance(key, Tensor) and key.dtype is dtypes.bool and key.shape == x.shape[: key.ndim]
     if is_mask and value.ndim <= x.ndim - key.ndim:
         # The same value for every selected place: no need to read the mask, so this compiles.
         mask = key.reshape(key.shape + (1,) * (x.ndim - key.ndim))
         key, value = ..., where(mask, _fitted(to_dtype(value, x.dtype), x.shape[key.ndim :]), x)
     selection, indices = parse(x, key)
+    if indices:
+        _check_fit(value.shape, selection.result_shape(indices))
+        selection.check(indices)
     _assignment.update([x], value, *indices, selection=selection)

@@ -49,7 +49,7 @@ def _attention_grad(
     causal: bool,
     scale: float,
 ) -> list[Tensor]:
-    # `log_mass` is for fast paths. Here the weights come as in the forward pass, which a compiled step reuses.
+    # `log_mass` is for fast paths. Here the weights come as in the forward pass, so a trace reuses them.
     weights, _ = _weights(q, k, mask, causal, scale)
     to_scores = to_dtype(_score_grad(g, v, out, weights) * scale, q.dtype)
     products = (to_scores, k), (to_scores.mT, q), (to_dtype(weights, q.dtype).mT, g)
@@ -76,10 +76,11 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    """`softmax(query @ key.mT * scale) @ value`, for `(..., queries, D)`, `(..., keys, D)` and `(..., keys, Dv)`.
+    """`softmax(query @ key.mT * scale) @ value`, where `scale` defaults to `D ** -0.5`.
 
-    A boolean `attn_mask` is true where a query may see a key; a float one is added to the scores. With
-    `is_causal`, query `i` sees keys up to `i`. A query with no key gives zeros. `scale` defaults to `D ** -0.5`.
+    The shapes are `(..., queries, D)`, `(..., keys, D)` and `(..., keys, Dv)`. A boolean `attn_mask` is true
+    where a query may see a key; a float one is added to the scores. With `is_causal`, query `i` sees keys up
+    to `i`. A query with no key gives zeros.
     """
     name = "scaled_dot_product_attention"
     q, k, v = layer_operands(name, query, key, value)
@@ -97,7 +98,7 @@ def scaled_dot_product_attention(
     q, k, v = (as_heads(x, x.shape[-2:]) for x in (q, k, v))
     masks = []
     if attn_mask is not None:
-        require_tensors(name, attn_mask)
+        require_tensors(name, q, attn_mask)
         scores = (*batch, q.shape[2], k.shape[2])
         if attn_mask.dtype.is_integer or broadcast(name, attn_mask.shape, scores) != scores:
             raise ValueError(

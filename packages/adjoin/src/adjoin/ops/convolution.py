@@ -108,6 +108,13 @@ def conv2d(
             f"conv2d: weight {weight.shape} must be (out, in, kh, kw), with `out` in {groups} groups"
         )
     strides, dilations = as_pair("conv2d", "stride", stride, 1), as_pair("conv2d", "dilation", dilation, 1)
+    if x.ndim == 4 and x.shape[1] != weight.shape[1] * groups:
+        raise ValueError(
+            f"conv2d: input {x.shape} has {x.shape[1]} channels, "
+            f"but weight {weight.shape} with groups={groups} needs {weight.shape[1] * groups}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"conv2d: bias {bias.shape} must have one entry for each filter of {weight.shape}")
     if padding == "same" and strides == (1, 1):
         reach = [(k - 1) * d for k, d in zip(weight.shape[2:], dilations)]
         padding = [r // 2 for r in reach]
@@ -119,12 +126,5 @@ def conv2d(
         padding = 0
     paddings = as_pair("conv2d", "padding", padding, 0)
     check_images("conv2d", x, weight.shape[2:], paddings, dilations)
-    if x.shape[1] != weight.shape[1] * groups:
-        raise ValueError(
-            f"conv2d: input {x.shape} has {x.shape[1]} channels, "
-            f"but weight {weight.shape} with groups={groups} needs {weight.shape[1] * groups}"
-        )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"conv2d: bias {bias.shape} must have one entry for each filter of {weight.shape}")
     y = _conv2d(x, weight, stride=strides, padding=paddings, dilation=dilations, groups=groups)
     return y + rest[0].reshape(-1, 1, 1) if rest else y

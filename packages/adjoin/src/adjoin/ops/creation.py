@@ -67,11 +67,13 @@ def full_like(
 
 def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: Where = None) -> Tensor:
     """Zeros with the shape, dtype and device of `x`."""
+    require_tensors("zeros_like", x)
     return full_like(x, 0, dtype=dtype, device=device)
 
 
 def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: Where = None) -> Tensor:
     """Ones with the shape, dtype and device of `x`."""
+    require_tensors("ones_like", x)
     return full_like(x, 1, dtype=dtype, device=device)
 
 

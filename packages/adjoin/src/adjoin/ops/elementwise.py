@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
 from typing import Any, Literal
 
 from adjoin.backend import COMPARISONS, call, const
@@ -382,6 +382,14 @@ def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: Device | st
 def to_dtype(x: Tensor, dtype: DType) -> Tensor:
     """`astype` for use inside ops, where no new handle is needed."""
     return x if x.dtype is dtype else pointwise(x, formula=_conversion(x.dtype, dtype))
+
+
+def common_type(op: str, tensors: Sequence[Tensor]) -> DType:
+    """The type that `tensors` promote to."""
+    try:
+        return reduce(dtypes.promote, [x.dtype for x in tensors])
+    except TypeError as error:
+        raise TypeError(f"{op}: {error}") from None
 
 
 def widened(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from adjoin.compiler.stages import Position, Read
 from adjoin.core import dtypes
 from adjoin.core.op import Composite, Primitive
 from adjoin.core.tensor import Tensor, require_tensors
-from adjoin.core.value import Value
+from adjoin.core.value import Shape, Value
 from adjoin.ops.bounds import as_int64, check_indices
 from adjoin.ops.creation import iota, zeros, zeros_like
 from adjoin.ops.elementwise import to_dtype, where, widened
@@ -22,7 +22,7 @@ from adjoin.ops.views import broadcast_to, moveaxis
 def gather(build: Builder, x: Value, *indices: Value, batch: int = 0) -> Value:
     """`out[b, j, r] = x[b, indices[0][b, j], indices[1][b, j], …, r]`, where `b` is `batch` axes.
 
-    The indices are int64 and share a shape. One out of range reads the nearest element, and gives no gradient.
+    The indices are int64 and share a shape. One out of range reads the nearest element, with no gradient.
     """
     places = indices[0].spec.shape
     sizes, rest = x.spec.shape[batch : batch + len(indices)], x.spec.shape[batch + len(indices) :]
@@ -94,10 +94,7 @@ def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
 
 
 @Composite
-def _take_along_axis(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    if indices.ndim != x.ndim:
-        raise ValueError(f"take_along_axis: indices {indices.shape} must have as many axes as x {x.shape}")
-    others = broadcast("take_along_axis", replaced(x.shape, axis), replaced(indices.shape, axis))
+def _take_along_axis(x: Tensor, indices: Tensor, *, axis: int, others: Shape) -> Tensor:
     rows = broadcast_to(moveaxis(x, axis, -1), (*others, x.shape[axis]))
     index = broadcast_to(
         moveaxis(from_front(indices, x.shape[axis]), axis, -1), (*others, indices.shape[axis])
@@ -109,13 +106,17 @@ def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     """From each line of `x` along `axis`, the elements at that line's `indices`."""
     require_tensors("take_along_axis", x, indices)
     axis = as_axis("take_along_axis", axis, x.ndim)
+    described = f"take_along_axis: x {x.shape} and indices {indices.shape}"
+    if indices.ndim != x.ndim:
+        raise ValueError(f"{described} must have the same number of axes")
+    others = broadcast(described, replaced(x.shape, axis), replaced(indices.shape, axis))
     check_indices("take_along_axis", indices, x.shape[axis], from_end=True)
-    return _take_along_axis(x, indices, axis=axis)
+    return _take_along_axis(x, indices, axis=axis, others=others)
 
 
 def dynamic_slice(x: Tensor, start: Tensor | int, size: int, /, *, axis: int = 0) -> Tensor:
     """`size` elements from `start` on. A 0-d tensor as `start` can move without a new trace."""
-    require_tensors("dynamic_slice", x)
+    require_tensors("dynamic_slice", x, *[start] * isinstance(start, Tensor))
     axis = as_axis("dynamic_slice", axis, x.ndim)
     if not 0 <= size <= x.shape[axis] or (isinstance(start, Tensor) and start.ndim):
         raise ValueError(f"dynamic_slice: needs a 0-d start and a size that fits axis {axis} of {x.shape}")
@@ -137,6 +138,8 @@ def embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None) -
     if weight.ndim != 2:
         raise ValueError(f"embedding: weight must be (rows, features), not {weight.shape}")
     if padding_idx is not None:
-        padding_idx = range(weight.shape[0])[padding_idx]
+        if not -len(weight) <= padding_idx < len(weight):
+            raise ValueError(f"embedding: padding_idx {padding_idx} is not a row of weight {weight.shape}")
+        padding_idx %= len(weight)
     check_indices("embedding", indices, weight.shape[0], from_end=False)
     return _embedding(weight, indices, padding_idx=padding_idx)

@@ -1,6 +1,6 @@
 """Data on its way between the host and a device, or between two devices."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.plan import Launch
 from adjoin.core import dtypes
-from adjoin.core.device import Device
+from adjoin.core.device import Device, DeviceError
 from adjoin.core.device import device as find_device
 from adjoin.core.dtypes import DType
 from adjoin.core.graph import Attrs, TraceError
@@ -23,6 +23,8 @@ from adjoin.ops.views import contiguous
 
 if TYPE_CHECKING:
     from adjoin.core.op import Signature
+
+_NUMBERS = frozenset({bool, int, float})
 
 
 def asarray(
@@ -41,19 +43,20 @@ def asarray(
     """
     if dtype is not None:
         dtypes.checked("asarray", dtype)
-    if _holds_tensor(data):
-        tensor = data if isinstance(data, Tensor) else _stacked(data, dtype, device)
-        tensor = tensor.to(device or tensor.device).astype(dtype or tensor.dtype)
-        if copy is False and (tensor.device, tensor.dtype) != (getattr(data, "device", None), data.dtype):
+    if isinstance(data, Tensor):
+        tensor = data.to(device or data.device).astype(dtype or data.dtype)
+        if copy is False and (tensor.device, tensor.dtype) != (data.device, data.dtype):
             raise ValueError("asarray: another dtype or device needs a copy, but copy=False")
     elif copy is False:
         raise ValueError("asarray: host data is always copied, but copy=False")
+    elif (inner := next((leaf for leaf in _leaves(data) if isinstance(leaf, Tensor)), None)) is not None:
+        tensor = stack([asarray(item, dtype=dtype, device=device or inner.device) for item in data])
     else:
         array = np.asarray(data) if dtype is None or hasattr(data, "dtype") else np.asarray(data, dtype.numpy)
-        if array.dtype.kind in "OSU":
-            raise TypeError(f"asarray: cannot make a tensor of numbers from this {type(data).__name__}")
+        if array.dtype.kind in "OSUcmM":
+            raise TypeError(f"asarray: cannot make a tensor of real numbers from this {type(data).__name__}")
         if dtype is None:
-            from_python = array.dtype == np.float64 and not _holds_array(data)
+            from_python = array.dtype == np.float64 and next(_leaves(data), None) is None
             dtype = dtypes.float32 if from_python else dtypes.from_numpy(array.dtype)
         value = upload(array, dtype, find_device(device))
         tensor = Tensor(value if modes.tracer is None else modes.tracer.constant(value))
@@ -63,25 +66,19 @@ def asarray(
     return tensor
 
 
-def _first(data: Any) -> Any:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return data
-
-
-def _holds_tensor(data: Any) -> bool:
-    return isinstance(_first(data), Tensor)
-
-
-def _holds_array(data: Any) -> bool:
-    return not isinstance(_first(data), list | tuple | range) and type(_first(data)) not in (float, int, bool)
-
-
-def _stacked(items: Sequence[Any], dtype: DType | None, device: Device | str | None) -> Tensor:
-    return stack([asarray(item, dtype=dtype, device=device or _first(items).device) for item in items])
+def _leaves(data: Any) -> Iterator[Any]:
+    """What lies in nested lists, but for Python numbers, which are skipped a list at a time."""
+    if not isinstance(data, list | tuple | range):
+        if type(data) not in _NUMBERS:
+            yield data
+    elif not _NUMBERS.issuperset(map(type, data)):
+        for item in data:
+            yield from _leaves(item)
 
 
 def _fetch(value: Value) -> NDArray[Any]:
+    if not value.spec.device.has_data:
+        raise DeviceError("a tensor on the meta device has a shape but no data to read")
     if not value.spec.dense:
         with untraced():
             value = contiguous(Tensor(value))._value
@@ -93,8 +90,8 @@ def _fetch(value: Value) -> NDArray[Any]:
 def read(x: Tensor) -> NDArray[Any]:
     if modes.tracer is not None:
         raise TraceError(
-            "a compiled function cannot read a tensor's data (.item(), .numpy(), `if tensor:`, a boolean mask "
-            "as an index); return the tensor and read it outside, or choose with aj.where"
+            "a compiled function cannot read a tensor's data (.item(), .numpy(), `if tensor:`, a boolean "
+            "mask as an index); return the tensor and read it outside, or choose with aj.where"
         )
     return _fetch(x._value)
 

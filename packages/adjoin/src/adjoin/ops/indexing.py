@@ -1,6 +1,7 @@
 """`x[key]`, with NumPy's meaning."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from adjoin.compiler.stages import Region
 from adjoin.core import dtypes
 from adjoin.core.op import Composite
-from adjoin.core.tensor import Tensor
+from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape
 from adjoin.ops.bounds import check_indices
 from adjoin.ops.gather import from_front, gather
@@ -33,6 +34,17 @@ class Selection(NamedTuple):
         part = getitem(x, sizes=self.sizes, region=self.region, shape=self.shape)
         return flip(part, axis=self.flipped) if self.flipped else part
 
+    def result_shape(self, indices: Sequence[Tensor]) -> Shape:
+        others = tuple(size for axis, size in enumerate(self.shape) if axis not in self.indexed)
+        picked = broadcast("index", *[index.shape for index in indices])
+        return others[: self.position] + picked + others[self.position :]
+
+    def check(self, indices: Sequence[Tensor]) -> None:
+        """Refuses indices that do not go together, and has the device check their range."""
+        broadcast("index", *[index.shape for index in indices])
+        for index, axis in zip(indices, self.indexed):
+            check_indices("index", index, self.shape[axis], from_end=True)
+
     def normalized(self, indices: tuple[Tensor, ...]) -> list[Tensor]:
         shape = broadcast("index", *[index.shape for index in indices])
         return [
@@ -50,6 +62,8 @@ def _entries(x: Tensor, key: Any) -> list[Any]:
             entry = asarray(
                 data if data.size or data.dtype == bool else data.astype(np.int64), device=x.device
             )
+        elif isinstance(entry, Tensor):
+            require_tensors("index", x, entry)
         if isinstance(entry, Tensor) and entry.dtype is dtypes.bool and entry.ndim:
             masks.append((len(entries), entry.shape))
             entries += [asarray(positions, device=x.device) for positions in np.nonzero(entry.numpy())]
@@ -69,8 +83,9 @@ def _entries(x: Tensor, key: Any) -> list[Any]:
 
 
 def parse(x: Tensor, key: Any) -> tuple[Selection, list[Tensor]]:
-    """What `key` selects from `x`, and its index tensors, whose range the device is set to check."""
-    sizes, region, shape, flipped, indexed, indices = [], [], [], [], [], []
+    """What `key` selects from `x`, and its index tensors, which are yet to be checked."""
+    sizes: list[int] = []
+    region, shape, flipped, indexed, indices = [], [], [], [], []
     picks: list[int] = []  # the entries that are integers or tensors
     position = 0
     for i, entry in enumerate(_entries(x, key)):
@@ -89,7 +104,6 @@ def parse(x: Tensor, key: Any) -> tuple[Selection, list[Tensor]]:
             position = position if picks else len(shape)
             picks.append(i)
             if isinstance(entry, Tensor):
-                check_indices("index", entry, size, from_end=True)
                 indexed.append(len(shape))
                 indices.append(entry)
                 shape.append(size)
@@ -125,4 +139,7 @@ def _index(x: Tensor, *indices: Tensor, selection: Selection) -> Tensor:
 
 def get_item(x: Tensor, key: Any) -> Tensor:
     selection, indices = parse(x, key)
-    return _index(x, *indices, selection=selection) if indices else selection.sliced(x)
+    if not indices:
+        return selection.sliced(x)
+    selection.check(indices)
+    return _index(x, *indices, selection=selection)

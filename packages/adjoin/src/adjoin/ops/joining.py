@@ -4,15 +4,16 @@ import functools
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from adjoin.backend import Expr, const
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.stages import Region, is_whole
-from adjoin.core import dtypes
-from adjoin.core.dtypes import Number
+from adjoin.core.dtypes import DType, Number
 from adjoin.core.op import Primitive
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape, Value
-from adjoin.ops.elementwise import to_dtype, widened
+from adjoin.ops.elementwise import common_type, to_dtype, widened
 from adjoin.ops.shapes import as_axis, as_shape, replaced
 from adjoin.ops.views import along, expand_dims, getitem
 
@@ -28,19 +29,18 @@ def _(g: Tensor, out: Tensor, *pieces: Tensor, shape: Shape, regions: tuple[Regi
     return [getitem(g, sizes=x.shape, region=region, shape=x.shape) for x, region in zip(pieces, regions)]
 
 
-def _alike(op: str, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _check_pieces(op: str, tensors: Sequence[Tensor]) -> DType:
+    """Gives the dtype that they promote to."""
     if isinstance(tensors, Tensor) or not tensors:
         raise ValueError(f"{op}: expected a list or tuple of at least one tensor")
     require_tensors(op, *tensors)
-    dtype = functools.reduce(dtypes.promote, [x.dtype for x in tensors])
-    return [to_dtype(x, dtype) for x in tensors]
+    return common_type(op, tensors)
 
 
 def concat(tensors: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     """The tensors joined along an axis that they have. With `axis=None` they are flattened first."""
-    pieces = _alike("concat", tensors)
-    if axis is None:
-        pieces = [x.reshape(-1) for x in pieces]
+    dtype = _check_pieces("concat", tensors)
+    pieces = [x.reshape(-1) for x in tensors] if axis is None else tensors
     first = pieces[0]
     axis = as_axis("concat", axis or 0, first.ndim)
     for x in pieces:
@@ -48,17 +48,18 @@ def concat(tensors: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
             raise ValueError(f"concat: shapes {first.shape} and {x.shape} differ on more than axis {axis}")
     *starts, total = itertools.accumulate([x.shape[axis] for x in pieces], initial=0)
     regions = tuple(along(first.ndim, axis, start) for start in starts)
+    pieces = [to_dtype(x, dtype) for x in pieces]
     return place(*pieces, shape=replaced(first.shape, axis, total), regions=regions)
 
 
 def stack(tensors: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
     """The tensors joined along a new axis."""
-    pieces = _alike("stack", tensors)
-    for x in pieces:
-        if x.shape != pieces[0].shape:
-            raise ValueError(f"stack: shapes {pieces[0].shape} and {x.shape} differ")
-    axis = as_axis("stack", axis, pieces[0].ndim + 1)
-    return concat([expand_dims(x, axis) for x in pieces], axis=axis)
+    _check_pieces("stack", tensors)
+    for x in tensors:
+        if x.shape != tensors[0].shape:
+            raise ValueError(f"stack: shapes {tensors[0].shape} and {x.shape} differ")
+    axis = as_axis("stack", axis, tensors[0].ndim + 1)
+    return concat([expand_dims(x, axis) for x in tensors], axis=axis)
 
 
 @Primitive
@@ -72,7 +73,7 @@ _pad.gradient(lambda g, out, x, shape, region, fill: getitem(g, sizes=x.shape, r
 def pad(x: Tensor, pad_width: int | Sequence[tuple[int, int]], /, *, constant_values: Number = 0) -> Tensor:
     """`x` with a constant around it. `pad_width` is one number, or `(before, after)` for each axis."""
     require_tensors("pad", x)
-    pairs = [(pad_width, pad_width)] * x.ndim if isinstance(pad_width, int) else pad_width
+    pairs = [(pad_width, pad_width)] * x.ndim if isinstance(pad_width, int | np.integer) else pad_width
     widths = [as_shape("pad", pair) for pair in pairs]
     if len(widths) != x.ndim or any(len(pair) != 2 for pair in widths):
         raise ValueError(f"pad: shape {x.shape} needs (before, after) for each axis, not {pad_width}")

@@ -72,7 +72,7 @@ def cross_entropy(
     name. Labels equal to `ignore_index` count for nothing; if all are, the mean is 0.
     """
     dtype = statistic_type("cross_entropy", logits)
-    require_tensors("cross_entropy", labels)
+    require_tensors("cross_entropy", logits, labels)
     _check_reduction("cross_entropy", reduction)
     if axis is None and logits.ndim > 2:
         raise ValueError(
@@ -99,7 +99,7 @@ def _mse_loss(x: Tensor, target: Tensor, *, reduction: str, dtype: DType) -> Ten
 def mse_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared differences of two tensors of the same shape."""
     dtype = statistic_type("mse_loss", x)
-    require_tensors("mse_loss", target)
+    require_tensors("mse_loss", x, target)
     _check_reduction("mse_loss", reduction)
     if x.shape != target.shape:
         raise ValueError(f"mse_loss: input {x.shape} and target {target.shape} must have the same shape")

@@ -63,7 +63,7 @@ def _(
 def _checked(op: str, x: Tensor, shape: Shape, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
         if tensor is not None:
-            require_tensors(op, tensor)
+            require_tensors(op, x, tensor)
             if tensor.shape != shape:
                 raise ValueError(f"{op}: input {x.shape} needs a {name} of shape {shape}, not {tensor.shape}")
             if tensor.dtype.wide is not x.dtype.wide:
@@ -151,18 +151,18 @@ def batch_norm(
     statistic_type("batch_norm", x)
     if x.ndim < 2:
         raise ValueError(f"batch_norm: the input must be (batch, channels, ...), not {x.shape}")
-    affine = _affine("batch_norm", x, x.shape[1:2], weight, bias)
     _checked("batch_norm", x, x.shape[1:2], running_mean=running_mean, running_var=running_var)
     running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
     if len(running) == 1 or not (training or running):
         raise ValueError("batch_norm: needs both running_mean and running_var, or in training neither")
-    if not training:
-        return _batch_norm(x, *running, *affine, eps=eps)
     axes = _others(x, (1,))
-    if count(x, axes) == 1:
+    if training and count(x, axes) == 1:
         raise ValueError(
             f"batch_norm: training needs more than one value for each channel, not input {x.shape}"
         )
+    affine = _affine("batch_norm", x, x.shape[1:2], weight, bias)
+    if not training:
+        return _batch_norm(x, *running, *affine, eps=eps)
     y, center, _, variance = _normalize.apply([x, *affine], {"axes": axes, "features": (1,), "eps": eps})
     if running and x.size:
         with no_grad():

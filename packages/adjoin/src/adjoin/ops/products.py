@@ -1,6 +1,5 @@
 """Matrix products."""
 
-import functools
 import math
 from collections.abc import Sequence
 
@@ -10,7 +9,7 @@ from adjoin.core.modes import modes
 from adjoin.core.op import Primitive, Product
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Value
-from adjoin.ops.elementwise import to_dtype, widened
+from adjoin.ops.elementwise import common_type, to_dtype, widened
 from adjoin.ops.formula import stretched
 from adjoin.ops.reductions import sum_to, total
 from adjoin.ops.shapes import broadcast
@@ -21,7 +20,7 @@ from adjoin.ops.views import broadcast_to
 def contract(build: Builder, a: Value, b: Value, *, axes: tuple[int, ...]) -> Value:
     """The sum of `a * b` over `axes`, which stay with size 1: every product and convolution comes to this.
 
-    The operands are floats of one dtype and rank. The result is contiguous, and not rounded to half precision.
+    The operands are floats of one dtype and rank. The result is contiguous, and never half precision.
     """
     shape = broadcast("contract", a.spec.shape, b.spec.shape)
     return build.reduce("dot", [stretched(a, shape), stretched(b, shape)], axes)
@@ -38,8 +37,7 @@ def _(g: Tensor, out: Tensor, a: Tensor, b: Tensor, axes: tuple[int, ...]) -> li
 
 def product_operands(op: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The operands of a product in one dtype: autocast's if it is on, else the one that they promote to."""
-    require_tensors(op, *tensors)
-    dtype = functools.reduce(dtypes.promote, [x.dtype for x in tensors])
+    dtype = common_type(op, tensors)
     if modes.autocast and dtype.wide is dtypes.float32:
         dtype = modes.autocast
     return [to_dtype(x, dtype) for x in tensors]
@@ -78,23 +76,24 @@ _matmul.gradient(lambda g, out, a, b: (_matmul(g, b.mT), _matmul(a.mT, g)))
 
 def matmul(a: Tensor, b: Tensor, /) -> Tensor:
     """The matrix product. A vector counts as one row or column, and leading axes broadcast."""
-    a, b = product_operands("matmul", [a, b])
+    require_tensors("matmul", a, b)
     described = f"matmul: {a.shape} @ {b.shape}"
-    if not a.ndim or not b.ndim or a.dtype is dtypes.bool:
-        raise (TypeError if a.ndim and b.ndim else ValueError)(
-            f"{described}: operands need numbers and an axis"
-        )
+    if not a.ndim or not b.ndim:
+        raise ValueError(f"{described}: each operand needs an axis; multiply by a scalar with *")
+    if a.dtype is b.dtype is dtypes.bool:
+        raise TypeError(f"{described}: both operands are bool; convert with astype")
     inner, rows = a.shape[-1], b.shape[-min(2, b.ndim)]
     if inner != rows:
         raise ValueError(
             f"{described}: inner sizes {inner} and {rows} differ; the second operand needs {inner} rows"
         )
+    batch = broadcast(described, a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else ()
+    a, b = product_operands("matmul", [a, b])
     if a.ndim == b.ndim > 1 and a.shape[:-2] == b.shape[:-2]:
         return _matmul(a, b)
     if b.ndim <= 2:  # one large product, not many small ones
         flat = _matmul(a.reshape(math.prod(a.shape[:-1]), inner), b if b.ndim == 2 else b[:, None])
         return flat.reshape(a.shape[:-1] + b.shape[1:])
-    batch = broadcast(described, a.shape[:-2], b.shape[:-2])
     left = broadcast_to(a, batch + (a.shape[-2:] if a.ndim > 1 else (1, inner)))
     result = _matmul(left, broadcast_to(b, batch + b.shape[-2:]))
     return result if a.ndim > 1 else result[..., 0, :]

@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 import adjoin as aj
 from adjoin.backend import Expr, Strides
 from adjoin.compiler.builder import Builder, within
@@ -145,6 +147,9 @@ def swapaxes(x: Tensor, /, axis1: int, axis2: int) -> Tensor:
 
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """`x` with its last two axes exchanged."""
+    require_tensors("matrix_transpose", x)
+    if x.ndim < 2:
+        raise ValueError(f"matrix_transpose: shape {x.shape} is not a matrix or a stack of them")
     return swapaxes(x, -1, -2)
 
 
@@ -217,11 +222,11 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
 
 
 def split(x: Tensor, sections: int | Sequence[int], /, *, axis: int = 0) -> tuple[Tensor, ...]:
-    """`x` cut along `axis` into that many equal `sections`, or before each of those positions, as in NumPy."""
+    """`x` cut along `axis` into that many equal `sections`, or before those positions, as in NumPy."""
     require_tensors("split", x)
     axis = as_axis("split", axis, x.ndim)
     size = x.shape[axis]
-    if isinstance(sections, int):
+    if isinstance(sections, int | np.integer):
         if sections < 1 or size % sections:
             raise ValueError(f"split: axis {axis} of shape {x.shape} has no {sections} equal sections")
         sections = [i * size // sections for i in range(1, sections)]
