@@ -1,8 +1,12 @@
 """Writes. They change the tensor that is written to and no other, and refuse where another was meant."""
 
+import functools
 import itertools
 import weakref
+from collections.abc import Hashable
 from typing import Any
+
+import numpy as np
 
 import adjoin as aj
 from adjoin.compiler.builder import Builder, within
@@ -17,6 +21,7 @@ from adjoin.ops.elementwise import to_dtype, where
 from adjoin.ops.gather import scatter
 from adjoin.ops.host import asarray
 from adjoin.ops.indexing import Selection, parse
+from adjoin.ops.kernel import number_key
 from adjoin.ops.views import broadcast_to, flip, getitem, identity, moveaxis
 
 
@@ -46,15 +51,30 @@ def _check_writable(x: Tensor, op: str) -> None:
         raise RuntimeError(f"{op}: this tensor takes gradients; write to it under `with aj.no_grad():`")
 
 
+@functools.cache
+def _augmented(name: str) -> Composite:
+    """The op for `x += other` and its kin. A number as `other` comes with a key that tells 1 from 1.0."""
+
+    def definition(x: Tensor, *other: Tensor, number: tuple[Any, Hashable] | None = None) -> Tensor:
+        result: Tensor = getattr(aj, name)(x, number[0] if number else other[0])
+        if result.shape != x.shape:
+            raise ValueError(f"{name}: the result has shape {result.shape} and cannot be stored in {x.shape}")
+        if result.dtype.is_float > x.dtype.is_float or x.dtype is dtypes.bool is not result.dtype:
+            raise TypeError(f"{name}: the result is {result.dtype} and cannot be stored in {x.dtype}")
+        return to_dtype(result, x.dtype)
+
+    definition.__name__ = name
+    return Composite(definition)
+
+
 def in_place(name: str, x: Tensor, other: Any) -> Tensor:
     """`x += other` and its kin."""
     _check_writable(x, name)
-    result: Tensor = getattr(aj, name)(x, other)
-    if result.shape != x.shape:
-        raise ValueError(f"{name}: the result has shape {result.shape} and cannot be stored in {x.shape}")
-    if result.dtype.is_float > x.dtype.is_float or (x.dtype is dtypes.bool and result.dtype is not x.dtype):
-        raise TypeError(f"{name}: the result is {result.dtype} and cannot be stored in {x.dtype}")
-    x._become(to_dtype(result, x.dtype))
+    if isinstance(other, int | float | np.generic):
+        _augmented(name).update([x], number=(other, number_key(other)))
+    else:
+        require_tensors(name, other)
+        _augmented(name).update([x], other)
     x._base = None
     return x
 
