@@ -6,6 +6,8 @@ A seed gives the same numbers on every backend: integers and uniforms exactly, o
 import math
 from typing import Any
 
+import numpy as np
+
 from adjoin.core import dtypes
 from adjoin.core.device import device as find_device
 from adjoin.core.dtypes import DType
@@ -18,7 +20,7 @@ from adjoin.ops.creation import Sizes, Where, full
 from adjoin.ops.kernel import builtin
 from adjoin.ops.ordering import argsort
 from adjoin.ops.philox import advanced, counters, draw, philox
-from adjoin.ops.shapes import as_shape
+from adjoin.ops.shapes import as_axis, as_shape, broadcast, integers
 from adjoin.ops.views import broadcast_to
 
 __all__ = ["bernoulli", "categorical", "normal", "permutation", "randint", "uniform"]
@@ -39,7 +41,8 @@ def _fraction(high: Any, low: Any, bits: int) -> Any:
 
 @builtin
 def _unit(position: Any, count: Any, seed: Any, bits: int) -> Any:
-    return _fraction(*philox(position, count, seed)[:2], bits)
+    high, low, _, _ = philox(position, count, seed)
+    return _fraction(high, low, bits)
 
 
 @builtin
@@ -88,7 +91,8 @@ def _randint(
     state: Tensor, low: Tensor, high: Tensor, *, shape: Shape, dtype: DType
 ) -> tuple[Tensor, Tensor]:
     low, high = (broadcast_to(E.to_dtype(bound, dtypes.int64), shape) for bound in (low, high))
-    steps = _bits(*counters(state, shape)) % E.to_dtype(high - low, dtypes.uint64)
+    bits, span = _bits(*counters(state, shape)), E.to_dtype(high - low, dtypes.uint64)
+    steps = E.where(span == 0, bits, bits % span)  # all 2**64 numbers are a span that wraps to 0
     return advanced(state), E.to_dtype(low + E.to_dtype(steps, dtypes.int64), dtype)
 
 
@@ -101,29 +105,37 @@ def randint(
     device: Where = None,
 ) -> Tensor:
     """Integers spread evenly from `low` up to but not including `high`. The bounds may be tensors."""
+    shape, dtype = as_shape("randint", shape), dtypes.checked("randint", dtype or dtypes.int64)
     given = [bound for bound in (low, high) if isinstance(bound, Tensor)]
-    where, dtype = find_device(device or (given[0].device if given else None)), dtype or dtypes.int64
+    numbers = integers("randint", [bound for bound in (low, high) if not isinstance(bound, Tensor)])
+    require_tensors("randint", *given)
+    for kind in dtype, *[bound.dtype for bound in given]:
+        if not kind.is_integer:
+            raise TypeError(f"randint: the bounds and the dtype must be integers, not {kind}")
+    if not given and not dtype.limits[0] <= numbers[0] < numbers[1] <= dtype.limits[1] + 1:
+        raise ValueError(f"randint: from {low} up to {high} is empty, or does not fit {dtype}")
+    where = find_device(device or (given[0].device if given else None))
+    # The arithmetic wraps around, so int64 can hold any bound.
     start, stop = (
-        bound if isinstance(bound, Tensor) else full((), bound, device=where) for bound in (low, high)
+        bound if isinstance(bound, Tensor) else full((), (int(bound) + 2**63) % 2**64 - 2**63, device=where)
+        for bound in (low, high)
     )
-    if not all(kind.is_integer for kind in (start.dtype, stop.dtype, dtypes.checked("randint", dtype))):
-        raise TypeError(
-            f"randint: needs integer bounds and dtype, not {start.dtype}, {stop.dtype} and {dtype}"
-        )
     if given:
         check_indices("randint: high - low - 1", stop - start - 1, 2**63 - 1, from_end=False)
-    elif not dtype.limits[0] <= low < high <= dtype.limits[1] + 1:
-        raise ValueError(f"randint: from {low} up to {high} is empty, or does not fit {dtype}")
-    return draw(_randint, where, start, stop, shape=as_shape("randint", shape), dtype=dtype)
+    return draw(_randint, where, start, stop, shape=shape, dtype=dtype)
 
 
 def bernoulli(p: float | Tensor, shape: Sizes | None = None, *, device: Where = None) -> Tensor:
     """Booleans that are true with probability `p`. The shape is that of `p` by default."""
-    if isinstance(p, Tensor):
-        return uniform(p.shape if shape is None else shape, device=device or p.device) < p
-    if not 0 <= p <= 1:
-        raise ValueError(f"bernoulli: the probability must lie between 0 and 1, not {p}")
-    return uniform(() if shape is None else shape, device=device) < p
+    if isinstance(p, int | float | np.generic):
+        if not 0 <= p <= 1:
+            raise ValueError(f"bernoulli: the probability must lie between 0 and 1, not {p}")
+        return uniform(() if shape is None else shape, device=device) < p
+    require_tensors("bernoulli", p)
+    shape = p.shape if shape is None else as_shape("bernoulli", shape)
+    if broadcast("bernoulli", p.shape, shape) != shape:
+        raise ValueError(f"bernoulli: probabilities of shape {p.shape} do not fit into {shape}")
+    return uniform(shape, device=device or p.device) < p
 
 
 @Composite
@@ -146,4 +158,7 @@ def _categorical(state: Tensor, logits: Tensor, *, axis: int) -> tuple[Tensor, T
 def categorical(logits: Tensor, *, axis: int = -1) -> Tensor:
     """For each line of `logits` along `axis`, a position drawn with the probabilities `softmax(logits)`."""
     require_tensors("categorical", logits)
+    axis = as_axis("categorical", axis, logits.ndim)
+    if not logits.shape[axis]:
+        raise ValueError(f"categorical: logits {logits.shape} have no classes along axis {axis}")
     return draw(_categorical, logits.device, logits.detach(), axis=axis)
