@@ -9,7 +9,7 @@ from adjoin.core import nest, tape
 from adjoin.core.graph import TraceError
 from adjoin.core.modes import modes, no_grad, using
 from adjoin.core.op import Composite
-from adjoin.core.tensor import Tensor
+from adjoin.core.tensor import Tensor, require_tensors
 
 
 class Gradients(Mapping[Tensor, Tensor]):
@@ -102,6 +102,7 @@ def _seed(name: str, result: Tensor, upstream: Tensor | None) -> Tensor:
                 "reduce it with sum() or mean(), or call its backward(upstream)"
             )
         return aj.ones_like(result)
+    require_tensors(name, upstream)
     if upstream.shape != result.shape or upstream.device is not result.device:
         raise ValueError(
             f"{name}: upstream is {upstream.shape} on {upstream.device}, "
@@ -120,6 +121,7 @@ def value_and_grad(
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         since = tape.now()
         structure, given = nest.flatten([args[i] for i in positions])
+        _refuse_other_numbers(structure)
         watched = [_watch(tensor) for tensor in given]
         edges: list[Any] = [tape.edge(tensor) for tensor in watched]
         replaced = list(args)
@@ -127,18 +129,30 @@ def value_and_grad(
             replaced[i] = arg
         with using(grad=True, inside_grad=modes.grad or modes.inside_grad):
             result = function(*replaced, **kwargs)
+        if has_aux and not isinstance(result, tuple | list):
+            raise TypeError("grad: with has_aux, the function must return a pair: (scalar, aux)")
         value = result[0] if has_aux else result
         if not isinstance(value, Tensor):
             raise TypeError(f"grad: the function must return a tensor, not {type(value).__name__}")
         seed, root = _seed("grad", value, None), tape.edge(value._current())
         found = {} if root is None else tape.backward([(root, seed)], set(edges), modes.grad, since)
-        gradients = [found[e] if e in found else aj.zeros_like(t) for e, t in zip(edges, watched)]
+        # One cotangent can reach several arguments, and each needs a handle of its own.
+        gradients = [found[e].copy() if e in found else aj.zeros_like(t) for e, t in zip(edges, watched)]
         nests = nest.unflatten(structure, gradients)
         if not modes.grad:
             result = nest.map_tensors(Tensor.detach, result)
         return result, nests[0] if isinstance(argnums, int) else tuple(nests)
 
     return differentiated
+
+
+def _refuse_other_numbers(structure: nest.Structure) -> None:
+    """What is not a tensor would come back unchanged, and pass for its own gradient."""
+    if isinstance(structure, nest.Branch):
+        for child in structure.children:
+            _refuse_other_numbers(child)
+    elif structure is not None and not isinstance(structure.value, str | bool | None):
+        require_tensors("grad", structure.value)
 
 
 def _watch(tensor: Tensor) -> Tensor:
