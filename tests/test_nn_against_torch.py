@@ -28,6 +28,13 @@ LAYERS = {
     ),
     "flatten": (lambda nn: nn.Sequential(nn.Flatten(), nn.ReLU(), nn.Identity()), (2, 3, 4)),
     "lstm": (lambda nn: nn.LSTM(3, 4, batch_first=True), (2, 5, 3)),
+    "gru": (lambda nn: nn.GRU(3, 4, num_layers=2, bidirectional=True), (3, 2, 3)),
+    "rnn": (lambda nn: nn.RNN(3, 4, nonlinearity="relu", batch_first=True), (2, 4, 3)),
+    "transposed conv": (lambda nn: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2, dilation=2), (2, 4, 3, 5)),
+    "nearest": (lambda nn: nn.Upsample((8, 7)), (2, 3, 4, 5)),
+    "bilinear": (lambda nn: nn.Upsample(scale_factor=2, mode="bilinear"), (2, 3, 4, 5)),
+    "group norm": (lambda nn: nn.GroupNorm(2, 6), (2, 6, 3, 2)),
+    "rms norm": (lambda nn: nn.RMSNorm(5), (2, 3, 5)),
     "deep lstm": (lambda nn: nn.LSTM(3, 4, num_layers=2, bias=False, bidirectional=True), (3, 2, 3)),
 }
 

@@ -9,6 +9,7 @@ from adjoin.nn import init
 from adjoin.nn.layer import Where, blank, initialize
 from adjoin.nn.module import Module
 from adjoin.nn.parameter import Parameter
+from adjoin.ops.shapes import as_shape
 
 
 class _Norm(Module):
@@ -33,9 +34,7 @@ class LayerNorm(_Norm):
         device: Where = None,
         dtype: DType | None = None,
     ) -> None:
-        self.normalized_shape = (
-            tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
-        )
+        self.normalized_shape = as_shape("LayerNorm", normalized_shape)
         self.eps = eps
         self.weight = blank(self.normalized_shape, device, dtype) if elementwise_affine else None
         self.bias = blank(self.normalized_shape, device, dtype) if elementwise_affine and bias else None
@@ -116,3 +115,50 @@ class BatchNorm2d(_BatchNorm):
     """Standardises each channel of `(N, C, H, W)`. See `functional.batch_norm`."""
 
     ranks = (4,)
+
+
+class GroupNorm(_Norm):
+    """Standardises each of `num_groups` groups of channels, in each sample of `(N, C, ...)`."""
+
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: Where = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.num_groups, self.num_channels, self.eps = num_groups, num_channels, eps
+        self.weight, self.bias = (blank(num_channels, device, dtype) if affine else None for _ in range(2))
+        initialize(self)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_groups}, {self.num_channels}, eps={self.eps}"
+
+
+class RMSNorm(_Norm):
+    """Divides by the root mean square over the last axes, with a learned scale."""
+
+    bias = None
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: Where = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.normalized_shape, self.eps = as_shape("RMSNorm", normalized_shape), eps
+        self.weight = blank(self.normalized_shape, device, dtype) if elementwise_affine else None
+        initialize(self)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"{self.normalized_shape}, eps={self.eps}"

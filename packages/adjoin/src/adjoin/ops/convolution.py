@@ -128,3 +128,44 @@ def conv2d(
     check_images("conv2d", x, weight.shape[2:], paddings, dilations)
     y = _conv2d(x, weight, stride=strides, padding=paddings, dilation=dilations, groups=groups)
     return y + rest[0].reshape(-1, 1, 1) if rest else y
+
+
+def conv_transpose2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    output_padding: int | Sequence[int] = 0,
+    groups: int = 1,
+    dilation: int | Sequence[int] = 1,
+) -> Tensor:
+    """The transpose of `conv2d`, for `x (N, C, H, W)` and `weight (C, out / groups, kh, kw)`.
+
+    Several sizes convolve to the same one: `output_padding`, below the stride, says which is meant.
+    """
+    name = "conv_transpose2d"
+    x, weight, *rest = layer_operands(name, x, weight, bias)
+    if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[0] or groups < 1 or x.shape[1] % groups:
+        raise ValueError(
+            f"{name}: input {x.shape} and weight {weight.shape} must be (batch, channels, height, width) "
+            f"and (channels, out, kh, kw), with the channels in {groups} groups"
+        )
+    if bias is not None and bias.shape != (weight.shape[1] * groups,):
+        raise ValueError(f"{name}: bias {bias.shape} must have {weight.shape[1] * groups} entries")
+    strides, dilations = as_pair(name, "stride", stride, 1), as_pair(name, "dilation", dilation, 1)
+    paddings, extras = (
+        as_pair(name, "padding", padding, 0),
+        as_pair(name, "output_padding", output_padding, 0),
+    )
+    axes = zip(x.shape[2:], weight.shape[2:], strides, paddings, dilations, extras)
+    size = tuple((n - 1) * s - 2 * p + (k - 1) * d + extra + 1 for n, k, s, p, d, extra in axes)
+    if min(*size, *x.shape[2:], *weight.shape[2:]) < 1 or any(e >= s for e, s in zip(extras, strides)):
+        raise ValueError(
+            f"{name}: input {x.shape} and weight {weight.shape} leave no image after padding {paddings}, "
+            f"or output_padding {extras} is not below the stride {strides}"
+        )
+    y = _conv2d_input_grad(
+        x, weight, size=size, stride=strides, padding=paddings, dilation=dilations, groups=groups
+    )
+    return y + rest[0].reshape(-1, 1, 1) if rest else y

@@ -25,8 +25,7 @@ class _Traced(NamedTuple):
 
 def number_key(value: Any) -> Hashable:
     # Equality would confuse 1 with 1.0 and 0.0 with -0.0, and never find a NaN.
-    key: Hashable = type(value), value
-    return key if value and value == value else repr(value)
+    return (value, value.__class__) if value and value == value else repr(value)
 
 
 class Elementwise:
@@ -90,7 +89,7 @@ class Elementwise:
         return tuple(self(*args))
 
     def gradients(
-        self, inputs: Sequence[Tensor], results: Sequence[Tensor], cotangents: Sequence[Tensor]
+        self, inputs: Sequence[Tensor], results: Sequence[Tensor], cotangents: Sequence[Tensor | None]
     ) -> list[Any]:
         """For gradient rules: the gradients of `inputs`, through an earlier call that gave `results`."""
         key = self.outside(), *[x.dtype for x in inputs]

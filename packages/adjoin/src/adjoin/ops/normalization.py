@@ -168,3 +168,17 @@ def batch_norm(
         with no_grad():
             _running_statistics.update(running, center, variance, momentum=momentum, size=count(x, axes))
     return y
+
+
+def group_norm(
+    x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    """Standardises each group of channels of each sample of `x (N, C, ...)`, then scales and shifts."""
+    statistic_type("group_norm", x)
+    if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups:
+        raise ValueError(f"group_norm: input {x.shape} must be (batch, channels, ...) in {num_groups} groups")
+    affine = _affine("group_norm", x, x.shape[1:2], weight, bias)
+    groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    return _normalize(groups, *affine, axes=tuple(range(2, groups.ndim)), features=(1, 2), eps=eps).reshape(
+        x.shape
+    )

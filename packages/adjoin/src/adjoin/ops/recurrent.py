@@ -1,15 +1,26 @@
 """A whole recurrent layer as one op, so that it is one program eagerly too."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from adjoin.core.op import Product
 from adjoin.core.tensor import Tensor
+from adjoin.ops.activations import relu
 from adjoin.ops.creation import zeros_like
 from adjoin.ops.elementwise import sigmoid, tanh, to_dtype, widened
 from adjoin.ops.joining import concat, stack
-from adjoin.ops.kernel import builtin
+from adjoin.ops.kernel import Elementwise, builtin
 from adjoin.ops.products import layer_operands, matmul
 from adjoin.ops.views import contiguous, split
+
+
+class Cell(NamedTuple):
+    """One step. Its kernel takes the gates and the last memory, and gives the output and the new memory."""
+
+    name: str
+    kernel: Elementwise
+    gates: int
+    reads_input: bool = False
+    """Whether the kernel gets the input's share of the gates first, apart from the state's share."""
 
 
 @builtin
@@ -18,39 +29,99 @@ def _lstm_cell(enter: Any, forget: Any, candidate: Any, leave: Any, cell: Any) -
     return sigmoid(leave) * tanh(cell), cell
 
 
-def _lstm(inputs: Tensor, h: Tensor, c: Tensor, weight: Tensor) -> list[Tensor]:
-    recurrent = contiguous(weight.mT)
-    hiddens, cells, gates = [], [widened(c)], []
-    for step in inputs:
-        gates.append(step + matmul(h, recurrent))
-        h, cell = _lstm_cell.all(*split(gates[-1], 4, axis=1), cells[-1])
-        h = to_dtype(h, inputs.dtype)
-        hiddens.append(h)
-        cells.append(cell)
-    return [stack(hiddens), to_dtype(cells[-1], c.dtype).copy(), stack(gates), stack(cells)]
+@builtin
+def _gru_cell(*gates_and_state: Any) -> Any:
+    x_reset, x_keep, x_new, h_reset, h_keep, h_new, h = gates_and_state
+    new = tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
+    return (new + sigmoid(x_keep + h_keep) * (h - new),) * 2
 
 
-lstm_layer = Product(_lstm, results=2)
+@builtin
+def _tanh_cell(gate: Any, h: Any) -> Any:
+    return (tanh(gate),) * 2
 
 
-@lstm_layer.gradient
-def _(
-    g: list[Tensor | None], out: list[Tensor], inputs: Tensor, h: Tensor, c: Tensor, weight: Tensor
+@builtin
+def _relu_cell(gate: Any, h: Any) -> Any:
+    return (relu(gate),) * 2
+
+
+def _gates(cell: Cell, step: Tensor, own: Tensor) -> list[Tensor]:
+    parts = [step, own] if cell.reads_input else [own]
+    return [gate for part in parts for gate in split(part, cell.gates, axis=1)]
+
+
+def _recurrence(
+    inputs: Tensor, h: Tensor, c: Tensor, weight: Tensor, *bias: Tensor, cell: Cell
 ) -> list[Tensor]:
-    hiddens, _, gates, cells = out
-    to_hiddens = zeros_like(hiddens) if g[0] is None else g[0]
-    to_cell = widened(zeros_like(c) if g[1] is None else g[1])
+    """Gives the outputs and the last memory, and saves every step's gates and memory."""
+    recurrent = contiguous(weight.mT)
+    outputs, memories, gates = [], [widened(c)], []
+    for step in inputs:
+        gates.append(sum(bias if cell.reads_input else (*bias, step), start=matmul(h, recurrent)))
+        h, memory = cell.kernel.all(*_gates(cell, step, gates[-1]), memories[-1])
+        h = to_dtype(h, inputs.dtype)
+        outputs.append(h)
+        memories.append(memory)
+    return [stack(outputs), to_dtype(memories[-1], c.dtype).copy(), stack(gates), stack(memories)]
+
+
+_layer = Product(_recurrence, results=2)
+
+
+@_layer.gradient
+def _(
+    g: list[Tensor | None],
+    out: list[Tensor],
+    inputs: Tensor,
+    h: Tensor,
+    c: Tensor,
+    weight: Tensor,
+    *bias: Tensor,
+    cell: Cell,
+) -> list[Tensor | None]:
+    outputs, _, gates, memories = out
+    to_outputs = zeros_like(outputs) if g[0] is None else g[0]
+    to_memory = None if g[1] is None else widened(g[1])
     to_gates: list[Tensor] = []
+    to_steps: list[Tensor] = []
     for t in reversed(range(len(inputs))):
-        to_h = to_hiddens[t] + matmul(to_gates[-1], weight) if to_gates else to_hiddens[t]
-        before, after = [*split(gates[t], 4, axis=1), cells[t]], [widened(hiddens[t]), cells[t + 1]]
-        found = _lstm_cell.gradients(before, after, [widened(to_h), to_cell])
-        to_gates.append(concat(found[:4], axis=1))
-        to_cell = found[4]
-    to_inputs = stack(to_gates[::-1])
+        to_h = to_outputs[t] + matmul(to_gates[-1], weight) if to_gates else to_outputs[t]
+        before, after = (
+            [*_gates(cell, inputs[t], gates[t]), memories[t]],
+            [widened(outputs[t]), memories[t + 1]],
+        )
+        *found, to_memory = cell.kernel.gradients(before, after, [widened(to_h), to_memory])
+        to_gates.append(concat(found[-cell.gates :], axis=1))
+        to_steps.append(concat(found[: cell.gates], axis=1) if cell.reads_input else to_gates[-1])
     # One large product for the weight, not one for each step.
-    to_weight = matmul(to_inputs.flatten(0, 1).mT, concat([h[None], hiddens[:-1]]).flatten(0, 1))
-    return [to_inputs, matmul(to_gates[-1], weight), to_dtype(to_cell, c.dtype), to_weight]
+    rows = stack(to_gates[::-1]).flatten(0, 1)
+    to_weight = matmul(rows.mT, concat([h[None], outputs[:-1]]).flatten(0, 1))
+    to_c = None if to_memory is None else to_dtype(to_memory, c.dtype)
+    return [
+        stack(to_steps[::-1]),
+        matmul(to_gates[-1], weight),
+        to_c,
+        to_weight,
+        *[rows.sum(0) for _ in bias],
+    ]
+
+
+def _run(
+    cell: Cell, inputs: Tensor, h: Tensor, c: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> list[Tensor]:
+    inputs, h, c, weight, *rest = layer_operands(cell.name, inputs, h, c, weight, bias)
+    size = weight.shape[-1] if weight.ndim else 0
+    width = cell.gates * size
+    fits = inputs.ndim == 3 and inputs.shape[2:] + weight.shape == (width, width, size)
+    fits = fits and h.shape == c.shape == (inputs.shape[1], size) and all(b.shape == (width,) for b in rest)
+    if not fits or not len(inputs):
+        shapes = ", ".join(str(tensor.shape) for tensor in (inputs, h, c, weight, *rest))
+        raise ValueError(
+            f"{cell.name}: got {shapes}, but needs inputs (T, B, {cell.gates}H) with at least one step, "
+            f"states (B, H), a weight ({cell.gates}H, H) and any bias ({cell.gates}H,)"
+        )
+    return _layer.apply([inputs, h, c, weight, *rest], {"cell": cell})
 
 
 def lstm(inputs: Tensor, h: Tensor, c: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,13 +130,17 @@ def lstm(inputs: Tensor, h: Tensor, c: Tensor, weight: Tensor) -> tuple[Tensor, 
     `inputs (T, B, 4H)` is the input's share of the gates, biases included. `h` and `c` are the first state,
     and `weight (4H, H)` is the recurrent weight. The gates come in PyTorch's order.
     """
-    inputs, h, c, weight = layer_operands("lstm", inputs, h, c, weight)
-    size = weight.shape[-1] if weight.ndim else 0
-    fits = inputs.ndim == 3 and inputs.shape[2:] + weight.shape == (4 * size, 4 * size, size)
-    if not (fits and len(inputs) and h.shape == c.shape == (inputs.shape[1], size)):
-        raise ValueError(
-            f"lstm: inputs {inputs.shape}, h {h.shape}, c {c.shape} and weight {weight.shape} "
-            "must be (T, B, 4H), (B, H), (B, H) and (4H, H), with at least one step"
-        )
-    hiddens, cell, _, _ = lstm_layer.apply([inputs, h, c, weight], {})
+    hiddens, cell, _, _ = _run(Cell("lstm", _lstm_cell, 4), inputs, h, c, weight)
     return hiddens, cell
+
+
+def gru(inputs: Tensor, h: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `lstm`, with three gates and no cell. The recurrent `bias (3H,)` is scaled by the reset gate."""
+    return _run(Cell("gru", _gru_cell, 3, reads_input=True), inputs, h, h, weight, bias)[0]
+
+
+def rnn(inputs: Tensor, h: Tensor, weight: Tensor, nonlinearity: str = "tanh") -> Tensor:
+    """As `lstm`, with one gate that goes through "tanh" or "relu"."""
+    if nonlinearity not in ("tanh", "relu"):
+        raise ValueError(f"rnn: nonlinearity must be 'tanh' or 'relu', not {nonlinearity!r}")
+    return _run(Cell("rnn", _tanh_cell if nonlinearity == "tanh" else _relu_cell, 1), inputs, h, h, weight)[0]

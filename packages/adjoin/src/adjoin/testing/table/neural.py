@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import adjoin as aj
-from adjoin.ops import activations, losses, normalization, pooling
+from adjoin.ops import activations, losses, normalization, pooling, resizing
 from adjoin.testing.accuracy import Array
 from adjoin.testing.samples import Row, corner, distinct, given, indices, numbers, positive, sample
 from adjoin.testing.table.reductions import logsumexp
@@ -60,6 +60,26 @@ def _batch_norm(
     if mean is None or not training:
         return y
     return y, mean + momentum * (center - mean), var + momentum * (rows.var(0, ddof=1) - var)
+
+
+def _group_norm(x: Array, groups: int, weight: Any = 1, bias: Any = 0) -> Any:
+    rows = x.reshape(len(x), groups, np.prod(x.shape[1:]) // groups)
+    last = np.moveaxis(_layer_norm(rows, 1).reshape(x.shape), 1, -1)
+    return np.moveaxis(last * weight + bias, -1, 1)
+
+
+def _interpolate(
+    x: Array, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: bool = False
+) -> Any:
+    def mixing(old: int, new: int) -> Any:
+        """The matrix that gives each new pixel from the old ones."""
+        if mode == "nearest":
+            return np.eye(old)[np.arange(new) * old // new]
+        places = np.linspace(0, old - 1, new) if align_corners else (np.arange(new) + 0.5) * old / new - 0.5
+        return np.maximum(0, 1 - abs(np.clip(places, 0, old - 1)[:, None] - np.arange(old)))
+
+    rows, columns = map(mixing, x.shape[2:], size or [int(n * scale_factor) for n in x.shape[2:]])
+    return rows @ x @ columns.T
 
 
 def _pool(combine: Callable[..., Any], fill: float) -> Callable[..., Any]:
@@ -151,6 +171,23 @@ ROWS = [
         ],
         [sample(_NO_IMAGES, _CHANNEL, positive(3), _CHANNEL, _CHANNEL)],
         order=2,
+    ),
+    Row(
+        normalization.group_norm,
+        _group_norm,
+        [sample(numbers(2, 6, 3, 2), 2, numbers(6), numbers(6)), sample(numbers(3, 32, 257), 8)],
+        [sample(numbers(0, 4, 3), 2)],
+    ),
+    Row(
+        resizing.interpolate,
+        _interpolate,
+        [
+            sample(_IMAGES, (9, 4), mode="bilinear"),
+            sample(_IMAGES, (1, 11), mode="bilinear", align_corners=True),
+            sample(numbers(2, 16, 5, 5), scale_factor=2).on(*_FAST),
+            sample(_IMAGES, (3, 8)),
+        ],
+        [sample(_NO_IMAGES, scale_factor=2)],
     ),
     Row(
         pooling.max_pool2d,

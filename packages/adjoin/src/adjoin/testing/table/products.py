@@ -7,9 +7,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import adjoin as aj
 from adjoin.ops.attention import scaled_dot_product_attention
-from adjoin.ops.convolution import conv2d
+from adjoin.ops.convolution import conv2d, conv_transpose2d
 from adjoin.ops.products import linear
-from adjoin.ops.recurrent import lstm
+from adjoin.ops.recurrent import gru, lstm, rnn
 from adjoin.testing.accuracy import Array
 from adjoin.testing.samples import FLOATS, HALVES, Row, Sample, flags, numbers, positive, sample
 from adjoin.testing.table.elementwise import sigmoid
@@ -39,10 +39,10 @@ def _conv2d(
         margins = [(r // 2, r - r // 2) for r in reach]
     else:
         margins = [(p, p) for p in np.broadcast_to(0 if padding == "valid" else padding, 2)]
-    windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), *margins]), tuple(reach + 1), (2, 3))  # type: ignore[call-overload]
+    windows = sliding_window_view(np.pad(x, [(0, 0), (0, 0), *margins]), tuple(reach + 1), (2, 3))
     windows = windows[:, :, ::down, ::across, :: gaps[0], :: gaps[1]]
     parts = zip(np.split(windows, groups, axis=1), np.split(weight, groups))
-    y = np.concatenate([np.tensordot(part, filters, [(1, 4, 5), (1, 2, 3)]) for part, filters in parts], -1)
+    y = np.concatenate([np.tensordot(part, filters, ((1, 4, 5), (1, 2, 3))) for part, filters in parts], -1)
     return np.moveaxis(y if bias is None else y + bias, -1, 1)
 
 
@@ -53,7 +53,7 @@ def _attention(
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
     if is_causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tril(np.ones(scores.shape[-2:])), scores, -np.inf)
     return softmax(scores) @ v
 
 
@@ -67,16 +67,54 @@ def _lstm(inputs: Array, h: Array, c: Array, weight: Array) -> tuple[Array, Arra
     return np.stack(hiddens), c
 
 
+def _gru(inputs: Array, h: Array, weight: Array, bias: Any = 0) -> Any:
+    hiddens = []
+    for step in inputs:
+        x, own = np.split(step, 3, axis=1), np.split(h @ weight.T + bias, 3, axis=1)
+        reset, keep = sigmoid(x[0] + own[0]), sigmoid(x[1] + own[1])
+        h = keep * h + (1 - keep) * np.tanh(x[2] + reset * own[2])
+        hiddens.append(h)
+    return np.stack(hiddens)
+
+
+def _rnn(inputs: Array, h: Array, weight: Array, nonlinearity: str = "tanh") -> Any:
+    hiddens = []
+    for step in inputs:
+        gate = step + h @ weight.T
+        h = np.tanh(gate) if nonlinearity == "tanh" else np.maximum(gate, 0)
+        hiddens.append(h)
+    return np.stack(hiddens)
+
+
+def _conv_transpose2d(
+    x: Array,
+    weight: Array,
+    bias: Any = 0,
+    stride: int = 1,
+    padding: int = 0,
+    output_padding: int = 0,
+    groups: int = 1,
+) -> Any:
+    """Each input pixel stamps the filters onto the result."""
+    (batch, _, height, width), (_, out, tall, wide) = x.shape, weight.shape
+    sizes = [(n - 1) * stride + k + output_padding for n, k in ((height, tall), (width, wide))]
+    y = np.zeros((batch, groups * out, *sizes))
+    pairs = list(zip(np.split(x, groups, axis=1), np.split(weight, groups)))
+    for i, j in np.ndindex(height, width):
+        stamp = np.concatenate([np.tensordot(part[:, :, i, j], filters, 1) for part, filters in pairs], 1)
+        y[:, :, i * stride : i * stride + tall, j * stride : j * stride + wide] += stamp
+    return y[:, :, padding : sizes[0] - padding, padding : sizes[1] - padding] + np.reshape(bias, (-1, 1, 1))
+
+
 def _heads(batch: tuple[int, ...], queries: int, keys: int, size: int, *mask: Any, **options: Any) -> Sample:
     q, k, v = (numbers(*batch, length, size, low=-1.5, high=1.5) for length in (queries, keys, keys))
     return sample(q, k, v, *mask, **options)
 
 
-def _steps(steps: int, batch: int, size: int) -> Sample:
-    state, bound = numbers(batch, size, low=-1, high=1), size**-0.5
-    return sample(
-        numbers(steps, batch, 4 * size), state, state, numbers(4 * size, size, low=-bound, high=bound)
-    )
+def _steps(steps: int, batch: int, size: int, gates: int = 4, *rest: Any) -> Sample:
+    states, bound = [numbers(batch, size, low=-1, high=1)] * (2 if gates == 4 else 1), size**-0.5
+    weight = numbers(gates * size, size, low=-bound, high=bound)
+    return sample(numbers(steps, batch, gates * size), *states, weight, *rest)
 
 
 ROWS = [
@@ -147,4 +185,15 @@ ROWS = [
         order=2,
     ),
     Row(lstm, _lstm, [_steps(3, 2, 3), _steps(1, 2, 3), _steps(6, 17, 32)], [_steps(2, 0, 3)], order=2),
+    Row(gru, _gru, [_steps(3, 2, 3, 3, numbers(9)), _steps(4, 17, 32, 3)], [_steps(2, 0, 3, 3)], order=2),
+    Row(rnn, _rnn, [_steps(3, 2, 3, 1), _steps(2, 5, 16, 1, "relu")], [_steps(2, 0, 3, 1)]),
+    Row(
+        conv_transpose2d,
+        _conv_transpose2d,
+        [
+            sample(numbers(2, 4, 3, 4), numbers(4, 3, 3, 2), numbers(6), 3, 1, 2, groups=2),
+            sample(numbers(2, 32, 7, 7), numbers(32, 16, 2, 2), stride=2).on(*_FAST),
+        ],
+        [sample(numbers(0, 2, 3, 3), numbers(2, 3, 2, 2))],
+    ),
 ]
