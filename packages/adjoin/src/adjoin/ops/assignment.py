@@ -24,6 +24,8 @@ from adjoin.ops.indexing import Selection, parse
 from adjoin.ops.kernel import number_key
 from adjoin.ops.views import broadcast_to, flip, getitem, identity, moveaxis
 
+_KINDS = {"bool": 0, "int": 1, "uint": 1, "float": 2}
+
 
 @Primitive
 def _detach(build: Builder, x: Value) -> Value:
@@ -59,7 +61,7 @@ def _augmented(name: str) -> Composite:
         result: Tensor = getattr(aj, name)(x, number[0] if number else other[0])
         if result.shape != x.shape:
             raise ValueError(f"{name}: the result has shape {result.shape} and cannot be stored in {x.shape}")
-        if result.dtype.is_float > x.dtype.is_float or x.dtype is dtypes.bool is not result.dtype:
+        if _KINDS[result.dtype.kind] > _KINDS[x.dtype.kind]:
             raise TypeError(f"{name}: the result is {result.dtype} and cannot be stored in {x.dtype}")
         return to_dtype(result, x.dtype)
 

@@ -60,6 +60,30 @@ def _over(x: Any, length: Any) -> Any:
     return where(length == 0, 0, x / length)
 
 
+def _flat(t: Any, out: Any, x: Any) -> Any:
+    """The derivative of a staircase: zeros, and not no gradient at all."""
+    return where(False, t, 0)
+
+
+@builtin
+def where(condition: Any, x: Any, y: Any) -> Any:
+    """`x` where `condition` holds, else `y`."""
+    if result_type([condition]) is not dtypes.bool:
+        raise TypeError("the condition must be bool; compare it with something")
+    return select(to_expr(condition), x, y)
+
+
+@builtin
+def sign(x: Any) -> Any:
+    """-1, 0 or 1 by the sign of `x`, or NaN."""
+    if result_type([x]).kind == "uint":
+        return minimum(x, 1)
+    return where(x > 0, 1, where(x < 0, -1, x))
+
+
+sign.derivative(_flat)
+
+
 add = _primitive("add", "add", "numbers", "`x` plus `y`.", lambda t, out, x, y: (t, t))
 subtract = _primitive("subtract", "sub", "numbers", "`x` minus `y`.", lambda t, out, x, y: (t, -t))
 negative = _primitive("negative", "neg", "numbers", "Minus `x`.", lambda t, out, x: -t)
@@ -135,7 +159,7 @@ def _rounding(name: str, op: str, doc: str) -> Elementwise:
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
-    RULES[op] = lambda t, out, x: where(False, t, 0)  # zeros, and not no gradient at all
+    RULES[op] = _flat
     return Elementwise(function)
 
 
@@ -149,14 +173,6 @@ round: Elementwise = _rounding("round", "rint", "The nearest integer, and the ev
 def multiply(x: Any, y: Any) -> Any:
     """`x` times `y`. For booleans, whether both hold."""
     return x & y if result_type([x, y]) is dtypes.bool else _times(x, y)
-
-
-@builtin
-def where(condition: Any, x: Any, y: Any) -> Any:
-    """`x` where `condition` holds, else `y`."""
-    if result_type([condition]) is not dtypes.bool:
-        raise TypeError("the condition must be bool; compare it with something")
-    return select(to_expr(condition), x, y)
 
 
 @builtin
@@ -241,17 +257,6 @@ def rsqrt(x: Any) -> Any:
 
 
 rsqrt.derivative(lambda t, out, x: -0.5 * t * out * out * out)
-
-
-@builtin
-def sign(x: Any) -> Any:
-    """-1, 0 or 1 by the sign of `x`, or NaN."""
-    if result_type([x]).kind == "uint":
-        return minimum(x, 1)
-    return where(x > 0, 1, where(x < 0, -1, x))
-
-
-sign.derivative(RULES["floor"])
 
 
 @builtin
