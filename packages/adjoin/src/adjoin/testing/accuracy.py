@@ -21,11 +21,16 @@ def precise(array: Array) -> Array:
     return array.astype(np.float64) if from_numpy(array.dtype).is_float else array.copy()
 
 
+def float_info(dtype: DType) -> "np.finfo[Any]":
+    """As `np.finfo`, and for bfloat16 too."""
+    return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
+
+
 def tolerance(dtype: DType, accuracy: Accuracy) -> float:
     """The relative error allowed: some epsilons of the arithmetic, and any roundings to half precision."""
     epsilons, roundings = {"exact": (0, 0), "each": (8, 1), "overall": (32, 4)}[accuracy]
-    rounding = 0 if dtype.wide is dtype else float(ml_dtypes.finfo(dtype.numpy).eps) / 2
-    return epsilons * float(np.finfo(dtype.wide.numpy).eps) + roundings * rounding
+    rounding = 0 if dtype.wide is dtype else float(float_info(dtype).eps) / 2
+    return epsilons * float(float_info(dtype.wide).eps) + roundings * rounding
 
 
 def assert_close(got: aj.Tensor, expected: Any, accuracy: Accuracy = "overall", slack: float = 0) -> None:
@@ -40,9 +45,9 @@ def assert_close(got: aj.Tensor, expected: Any, accuracy: Accuracy = "overall", 
         return
     finite = np.isfinite(rounded)
     # Below the smallest normal number, errors are no longer relative.
-    smallest = float(ml_dtypes.finfo(dtype.numpy).tiny)
+    smallest = float(float_info(dtype).tiny)
     scale = np.abs(expected[finite]).max(initial=smallest) if accuracy == "overall" else smallest
     bound = tolerance(dtype, accuracy)
-    floor = bound * scale + float(np.finfo(dtype.wide.numpy).tiny) + slack
+    floor = bound * scale + float(float_info(dtype.wide).tiny) + slack
     rtol = bound if accuracy == "each" else 0
     np.testing.assert_allclose(actual, np.where(finite, expected, rounded), rtol=rtol, atol=floor)

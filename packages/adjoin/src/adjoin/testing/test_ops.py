@@ -180,3 +180,16 @@ def test_compiled(case: Case) -> None:
             assert gradient.dtype is eager.dtype
             assert_close(gradient, precise(eager.numpy()))
     assert compiled.traces == 1
+
+
+@_each(case for case in _THOROUGH if case.sample.compiles)
+def test_meta_device(case: Case) -> None:
+    arrays = case.arrays()
+    with aj.device("meta"):
+        tensors = _tensors(case, arrays)
+        leaves = _leaves(case, tensors)
+        results = case.run(tensors)
+        gradients = _gradients(results, [*map(aj.ones_like, results)], leaves)
+    expected = case.expected(arrays)
+    assert [(y.shape, y.dtype) for y in results] == [(y.shape, case.result_type(y)) for y in expected]
+    assert [(g.shape, g.dtype) for g in gradients] == [(x.shape, x.dtype) for x in leaves]

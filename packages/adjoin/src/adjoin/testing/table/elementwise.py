@@ -70,7 +70,8 @@ def _rounding(function: Function, reference: Function) -> Row:
 
 
 def _arithmetic(function: Function, reference: Function, *more: Sample, y: Any = _ANY, **options: Any) -> Row:
-    return _row(function, reference, sample(_ANY, y), *more, **{"dtypes": NUMBERS} | options)
+    options.setdefault("dtypes", NUMBERS)
+    return _row(function, reference, sample(_ANY, y), *more, **options)
 
 
 _erf = np.vectorize(math.erf, otypes=[float])

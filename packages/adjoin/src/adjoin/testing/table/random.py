@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 import adjoin as aj
 from adjoin.core.dtypes import DType
 from adjoin.ops.activations import dropout
-from adjoin.testing.accuracy import Array
+from adjoin.testing.accuracy import Array, float_info
 from adjoin.testing.samples import FLOATS, Row, Sample, given, indices, numbers, sample
 
 _WORD = 2**32 - 1
@@ -18,7 +17,7 @@ _WORD = 2**32 - 1
 
 def philox(counter: Sequence[Any], key: Sequence[int]) -> list[Array]:
     """Philox 4x32-10, as in "Parallel random numbers: as easy as 1, 2, 3", on words held in uint64."""
-    words = [np.asarray(word, np.uint64) for word in counter]
+    words: list[Array] = [np.asarray(word, np.uint64) for word in counter]
     for turn in range(10):
         first, second = words[0] * np.uint64(0xD2511F53), words[2] * np.uint64(0xCD9E8D57)
         low, high = (key[0] + turn * 0x9E3779B9) & _WORD, (key[1] + turn * 0xBB67AE85) & _WORD
@@ -38,7 +37,7 @@ def _fractions(shape: Any, digits: int, pair: int = 0) -> Any:
 
 
 def _digits(dtype: DType) -> int:
-    return int(ml_dtypes.finfo(dtype.numpy).nmant) + 1
+    return float_info(dtype).nmant + 1
 
 
 def _uniform(shape: Any, dtype: DType = aj.float32) -> Any:
