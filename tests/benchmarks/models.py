@@ -2,8 +2,13 @@
 
 from itertools import pairwise
 
+import other_models
+from workloads import OTHERS
 
-def build(w, nn):
+
+def build(w, lib, nn):
+    if w["kind"] in OTHERS:
+        return other_models.build(w, lib, nn)
     F = nn.functional
 
     class Block(nn.Module):

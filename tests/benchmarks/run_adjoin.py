@@ -13,7 +13,7 @@ from adjoin import nn, optim
 def trainer(w, device, mode):
     """A new model, and a function that trains it for one step and returns the loss."""
     with aj.device(device, seed=0):
-        model = build(w, nn)
+        model = build(w, aj, nn)
         x, y = map(aj.asarray, batch(w))
     opt = optim.AdamW(model.parameters(), lr=1e-3)
 

@@ -6,6 +6,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+from other_models import rotary_angles
 from workloads import batch, report, seconds_per_step, steady_ms, workload
 
 
@@ -33,13 +34,23 @@ class Model:
         h = jax.nn.standardize(h.astype(jnp.float32), axes)
         return (h * self.param(h.shape[-1], mean=1.0) + self.param(h.shape[-1])).astype(self.low)
 
-    def conv_bn(self, h, channels, size, stride):
+    def conv(self, h, channels, size, stride, pad):
         kernel = self.param(size, size, h.shape[-1], channels).astype(self.low)
-        padding, layout = [(size // 2, size // 2)] * 2, ("NHWC", "HWIO", "NHWC")
-        h = jax.lax.conv_general_dilated(
+        padding, layout = [(pad, pad)] * 2, ("NHWC", "HWIO", "NHWC")
+        return jax.lax.conv_general_dilated(
             h.astype(self.low), kernel, (stride, stride), padding, dimension_numbers=layout
         )
-        return self.norm(h, (0, 1, 2))
+
+    def conv_bn(self, h, channels, size, stride):
+        return self.norm(self.conv(h, channels, size, stride, size // 2), (0, 1, 2))
+
+    def biased(self, h):
+        return h + self.param(h.shape[-1]).astype(h.dtype)
+
+    def attend(self, q, k, v, causal):
+        # cuDNN's backward pass takes only even lengths.
+        how = "cudnn" if self.gpu and q.shape[1] % 2 == 0 else "xla"
+        return jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation=how)
 
     def pool(self, h, size, pad):
         padding = [(0, 0), (pad, pad), (pad, pad), (0, 0)]
@@ -76,19 +87,87 @@ class Model:
         zero = jnp.zeros((len(x), dim))
         return self.linear(jax.lax.scan(cell, (zero, zero), gates, unroll=self.gpu)[1].swapaxes(0, 1), vocab)
 
-    def gpt(self, x):
-        dim, vocab = self.w["dim"], self.w["vocab"]
-        h = self.param(vocab, dim)[x] + self.param(x.shape[1], dim)
+    def recur(self, cell, inputs):
+        zero = jnp.zeros((inputs.shape[1], self.w["dim"]))
+        outputs = jax.lax.scan(lambda h, x: (cell(h, x),) * 2, zero, inputs, unroll=self.gpu)[1]
+        return self.linear(outputs.swapaxes(0, 1), self.w["vocab"])
+
+    def gru(self, x):
+        dim = self.w["dim"]
+        gates = self.linear(self.param(self.w["vocab"], dim)[x.T], 3 * dim)
+        recurrent, bias = self.param(dim, 3 * dim), self.param(3 * dim)
+
+        def cell(h, gate):
+            x, own = jnp.split(gate, 3, -1), jnp.split(h @ recurrent + bias, 3, -1)
+            new = jnp.tanh(x[2] + jax.nn.sigmoid(x[0] + own[0]) * own[2])
+            return new + jax.nn.sigmoid(x[1] + own[1]) * (h - new)
+
+        return self.recur(cell, gates)
+
+    def cell(self, x):
+        dim = self.w["dim"]
+        entering, recurrent, bias = self.param(dim, 2 * dim), self.param(dim, 2 * dim), self.param(2 * dim)
+
+        def cell(h, x):
+            gate, new = jnp.split(x @ entering + bias + h @ recurrent, 2, -1)
+            return h + jax.nn.sigmoid(gate) * (jnp.tanh(new) - h)
+
+        return self.recur(cell, self.param(self.w["vocab"], dim)[x.T])
+
+    def blocks(self, h, causal):
+        dim = self.w["dim"]
+        h = h + self.param(*h.shape[1:])
         for _ in range(self.w["layers"]):
-            qkv = self.linear(self.norm(h, -1), 3 * dim).reshape(*x.shape, 3, self.w["heads"], -1)
-            attended = jax.nn.dot_product_attention(
-                *(qkv[:, :, i] for i in range(3)),
-                is_causal=True,
-                implementation="cudnn" if self.gpu else "xla",
+            qkv = self.linear(self.norm(h, -1), 3 * dim).reshape(*h.shape[:2], 3, self.w["heads"], -1)
+            h = h + self.linear(self.attend(*(qkv[:, :, i] for i in range(3)), causal).reshape(h.shape), dim)
+            h = h + self.linear(jax.nn.gelu(self.linear(self.norm(h, -1), 4 * dim), approximate=causal), dim)
+        return self.norm(h, -1)
+
+    def gpt(self, x):
+        h = self.blocks(self.param(self.w["vocab"], self.w["dim"])[x], causal=True)
+        return self.linear(h, self.w["vocab"], bias=False)
+
+    def vit(self, x):
+        h = self.biased(self.conv(x, self.w["dim"], self.w["patch"], self.w["patch"], 0))
+        return self.linear(self.blocks(h.reshape(len(x), -1, self.w["dim"]), causal=False).mean(1), 10)
+
+    def llama(self, x):
+        dim, angles = self.w["dim"], rotary_angles(self.w)[:, None]
+        linear, cos, sin = functools.partial(self.linear, bias=False), np.cos(angles), np.sin(angles)
+
+        def norm(h):
+            return h * jax.lax.rsqrt((h * h).mean(-1, keepdims=True) + 1e-5) * self.param(dim, mean=1.0)
+
+        def rotate(h):
+            a, b = jnp.split(h, 2, -1)
+            return jnp.concat([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(self.low)
+
+        h = self.param(self.w["vocab"], dim)[x]
+        for _ in range(self.w["layers"]):
+            n = norm(h)
+            q, k, v = (linear(n, dim).reshape(*x.shape, self.w["heads"], -1) for _ in range(3))
+            h = h + linear(self.attend(rotate(q), rotate(k), v, True).reshape(h.shape), dim)
+            n = norm(h)
+            h = h + linear(jax.nn.silu(linear(n, 3 * dim)) * linear(n, 3 * dim), dim)
+        return linear(norm(h), self.w["vocab"])
+
+    def unet(self, x):
+        def stage(h, channels):
+            h = self.biased(self.conv(h, channels, 3, 1, 1)).astype(jnp.float32)
+            h = jax.nn.standardize(h.reshape(*h.shape[:3], 8, -1), (1, 2, 4)).reshape(h.shape)
+            return jax.nn.silu(self.biased(h * self.param(channels, mean=1.0))).astype(self.low)
+
+        first, *deeper = channels = self.w["channels"]
+        skips = [stage(x, first)]
+        for size in deeper:
+            skips.append(stage(self.pool(skips[-1], 2, 0), size))
+        h = skips.pop()
+        for size in channels[-2::-1]:
+            h = jax.lax.conv_transpose(
+                h, self.param(2, 2, h.shape[-1], size).astype(self.low), (2, 2), "VALID"
             )
-            h = h + self.linear(attended.reshape(h.shape), dim)
-            h = h + self.linear(jax.nn.gelu(self.linear(self.norm(h, -1), 4 * dim)), dim)
-        return self.linear(self.norm(h, -1), vocab, bias=False)
+            h = stage(jnp.concat([self.biased(h), skips.pop()], axis=-1), size)
+        return self.linear(h.mean((1, 2)), 10)
 
 
 def loss_of(w, gpu, params, x, y):

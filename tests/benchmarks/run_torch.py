@@ -11,7 +11,7 @@ def trainer(w, device, mode):
     """A new model, and a function that trains it for one step and returns the loss."""
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
-    model = build(w, torch.nn).to(device)
+    model = build(w, torch, torch.nn).to(device)
     x, y = (torch.from_numpy(array).to(device) for array in batch(w))
     if x.ndim == 4:
         model, x = model.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)

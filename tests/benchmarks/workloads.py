@@ -29,11 +29,20 @@ WORKLOADS = {
     },
 }
 
+OTHERS = {
+    "gru": dict(kind="gru", batch=48, seq=40, dim=192, vocab=200, dtype="f32"),
+    "cell": dict(kind="cell", batch=48, seq=40, dim=192, vocab=200, dtype="f32"),
+    "vit": dict(kind="vit", batch=64, side=56, patch=8, dim=192, heads=3, layers=6, dtype="bf16"),
+    "llama": dict(kind="llama", batch=8, seq=256, dim=512, heads=8, layers=4, vocab=4000, dtype="bf16"),
+    "unet": dict(kind="unet", batch=16, side=96, channels=(32, 64, 128), dtype="bf16"),
+}
+"""These run only when they are named."""
+
 
 def workload(device, name):
     """A row of the table, with sizes changed as in `gpt-tiny:dim=192:seq=100`."""
     base, *changes = name.split(":")
-    rows = WORKLOADS["cuda"] | WORKLOADS[device]  # the CPU can try the large ones too
+    rows = OTHERS | WORKLOADS["cuda"] | WORKLOADS[device]  # the CPU can try the large ones too
     if base not in rows:
         raise ValueError(f"there is no workload {base!r}; these exist: {', '.join(rows)}")
     row = dict(rows[base])
