@@ -52,6 +52,13 @@ def test_one_kernel_and_no_scratch(backend, function, shapes):
     assert len(program.sizes) == len(step.buffers)
 
 
+def test_short_runs_are_reduced_last_so_that_memory_is_read_in_order(backend):
+    data = np.random.default_rng(0).standard_normal((40, 3, 12), "f4")
+    found = aj.compile(lambda x: (x.var((0, 2)), x.max((0, 2))))(aj.asarray(data))
+    np.testing.assert_allclose(aj.stack(found).numpy(), [data.var((0, 2)), data.max((0, 2))], rtol=1e-5)
+    assert [step.work.reduced for step in backend.program.steps] == [(40,), (12,)]
+
+
 def test_unused_and_repeated_work_is_dropped(backend):
     program = program_of(backend, lambda x: [aj.exp(x) @ x, (x @ x) + (x @ x)][1], (12, 12))
     assert len(program.steps) == 1

@@ -10,7 +10,6 @@ from adjoin.backend import (
     REDUCTIONS,
     Expr,
     Operand,
-    Reduction,
     Scatter,
     Strides,
     call,
@@ -18,6 +17,7 @@ from adjoin.backend import (
     const,
     identity,
 )
+from adjoin.compiler.cuts import Cut, choose_cut
 from adjoin.compiler.index import Index, unravel
 from adjoin.compiler.stages import Array, Body, Call, Position, Read, Region, Stage, covers
 from adjoin.core.device import Device
@@ -111,7 +111,7 @@ class Builder(Interpreter):
         if length <= (1 if product else UNROLLED):
             return self._unroll(kind, operands, inner, target)
         if split and (cut := choose_cut(spec, inner, product)):
-            return self._reduce_in_parts(kind, operands, inner, *cut)
+            return self._reduce_in_parts(kind, operands, inner, cut)
         for operand in operands:
             operand.source.pinned |= product
 
@@ -141,10 +141,8 @@ class Builder(Interpreter):
 
         return self.fill(target, body, operands, length, [spec.size] * len(operands))
 
-    def _reduce_in_parts(
-        self, kind: str, operands: Sequence[Value], inner: Sequence[int], axis: int, parts: int
-    ) -> Value:
-        shape = operands[0].spec.shape
+    def _reduce_in_parts(self, kind: str, operands: Sequence[Value], inner: Sequence[int], cut: Cut) -> Value:
+        (axis, parts, within), shape = cut, operands[0].spec.shape
         size = -(-shape[axis] // parts)
         if size * parts != shape[axis]:
             (x,) = operands
@@ -158,9 +156,9 @@ class Builder(Interpreter):
             )
             for x in operands
         ]
-        first = inner.index(axis)
-        partial = self.reduce(kind, operands, [a + 1 for a in inner[first:]], split=False)
-        total = self.reduce("sum" if kind == "dot" else kind, [partial], [0] + [a + 1 for a in inner[:first]])
+        partial = self.reduce(kind, operands, [a + 1 for a in within], split=False)
+        across = [0] + [a + 1 for a in inner if a not in within]
+        total = self.reduce("sum" if kind == "dot" else kind, [partial], across)
         return total.view(total.spec.shape[1:], total.spec.strides[1:])
 
     def pad(self, x: Value, shape: Shape, region: Region, fill: Expr) -> Value:
@@ -266,29 +264,3 @@ def masked(x: Expr, conditions: Sequence[Expr], fill: Expr) -> Expr:
         if conditions
         else x
     )
-
-
-def choose_cut(spec: Spec, inner: Sequence[int], product: bool = False) -> tuple[int, int] | None:
-    """Where to cut a reduction over the axes `inner`, outermost first, if the backend wants it in parts.
-
-    Gives an axis and the number of parts along it; the axes before it become parallel too. The number
-    divides the axis if any that does is near enough. Otherwise the axis must be padded.
-    """
-    length = math.prod(spec.shape[axis] for axis in inner)
-    contiguous = any(spec.strides[axis] == 1 for axis in inner)
-    wanted = spec.device.backend.split(Reduction(spec.size // length, length, contiguous, product))
-    wanted = min(wanted, length // 2)
-    if wanted < 2:
-        return None
-    outer = 1
-    for axis in inner:
-        size = spec.shape[axis]
-        if outer * size >= wanted:
-            break
-        outer *= size
-    ideal = wanted / outer
-    near = range(max(1, math.ceil(ideal / 4)), min(size, int(ideal * 4)) + 1)
-    divisors = [n for n in near if size % n == 0 and 1 < outer * n < length]
-    if divisors:
-        return axis, min(divisors, key=lambda n: abs(math.log(n / ideal)))
-    return None if product else (axis, math.ceil(ideal))

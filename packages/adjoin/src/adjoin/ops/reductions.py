@@ -3,7 +3,8 @@
 import builtins
 import math
 
-from adjoin.compiler.builder import Builder, choose_cut
+from adjoin.compiler.builder import Builder
+from adjoin.compiler.cuts import choose_cut
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite, Primitive
@@ -113,14 +114,13 @@ def moments(x: Tensor, axes: AxisTuple) -> tuple[Tensor, Tensor]:
     spec = x._current()._value.spec
     inner = [axis for axis in spec.order if axis in axes]
     cut = choose_cut(spec, inner) if x.size else None
-    if cut is None or x.shape[cut[0]] % cut[1]:
+    if cut is None or x.shape[cut.axis] % cut.parts:
         center = total(x, axes) / count(x, axes)
         return center, total(square(x - center), axes)
-    axis, parts = cut
+    axis, parts, _ = cut
     pieces = x.reshape(replaced(x.shape, axis, parts, x.shape[axis] // parts))
-    first = inner.index(axis)
-    across = tuple(a + (a > axis) for a in inner[: first + 1])
-    within = tuple(a + (a >= axis) for a in inner[first:])
+    across = tuple(a + (a > axis) for a in inner if a == axis or a not in cut.within)
+    within = tuple(a + (a >= axis) for a in cut.within)
     size = count(pieces, within)
     centers = reduce(pieces, kind="sum", axes=within, split=False) / size
     spreads = reduce(square(pieces - centers), kind="sum", axes=within, split=False)
