@@ -202,6 +202,7 @@ CASES = [
     (affine, 600, 1024, bf16),
     (affine, 600, 512, f16, "01", 1),
     (affine, 400, 400, f64, "10"),
+    (affine, 1000, 1028, f32, "10"),
     (affine, 4099, 4096, bf16),
     (in_place, 1),
     (in_place, 4099),

@@ -73,7 +73,7 @@ def test_cudnn_does_not_import_pytorch_and_its_plans_come_back_from_disk(cuda, t
     code = """
         import sys, adjoin as aj
         from adjoin.nn import functional as F
-        q = aj.ones((4, 8, 1024, 64), dtype=aj.float16, device="cuda", requires_grad=True)
+        q = aj.asarray(aj.ones((4, 8, 1024, 64), dtype=aj.float16, device="cuda"), requires_grad=True)
         out = F.scaled_dot_product_attention(q, q, q)
         print(out.mean().item(), out.sum().backward()[q].mean().item(), "torch" in sys.modules)
     """

@@ -12,7 +12,7 @@ from adjoin_cuda import driver
 from adjoin_cuda.codegen import Launch, Target
 from adjoin_cuda.wheels import needed
 
-_PROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
+_PROCESSORS, _MAJOR, _MINOR, _MOST_SHARED = 16, 75, 76, 97  # CUdevice_attribute
 _SHARED_LIMIT = 8  # CUfunction_attribute
 _USUAL_SHARED = 48 * 1024
 _OLDEST_ARCH = 75
@@ -25,13 +25,13 @@ class Context:
         if not 0 <= index < count:
             raise RuntimeError(f"there is no card cuda:{index}; the driver sees {count}, numbered from 0")
         device = driver.query("cuDeviceGet", index)
-        major, minor, processors = (
+        major, minor, processors, self.most_shared = (
             driver.query("cuDeviceGetAttribute", attribute, device)
-            for attribute in (_MAJOR, _MINOR, _PROCESSORS)
+            for attribute in (_MAJOR, _MINOR, _PROCESSORS, _MOST_SHARED)
         )
         self.target = Target(10 * major + minor, processors)
         if self.target.arch < _OLDEST_ARCH:
-            raise RuntimeError(f"cuda:{index} has compute capability {major}.{minor}; adjoin needs 7.5")
+            raise RuntimeError(f"cuda:{index} is an sm_{self.target.arch} card; adjoin needs sm_75 or later")
         with needed("CuPy"):
             import cupy
         with needed("NVRTC"):
@@ -68,17 +68,15 @@ class Context:
 
     def functions(self, launches: Collection[Launch]) -> list[c_void_p]:
         """The kernel of each launch. Once loaded, it stays for as long as the process lives."""
-        missing = {each.source: each for each in launches if each.source.name not in self._functions}
-        for launch, binary in zip(missing.values(), self.compiler.binaries(list(missing))):
-            self._functions[launch.source.name] = self._load(launch, binary)
-        return [self._functions[launch.source.name] for launch in launches]
-
-    def _load(self, launch: Launch, binary: bytes) -> c_void_p:
-        module = driver.create("cuModuleLoadData", binary)
-        function = driver.create("cuModuleGetFunction", module, launch.source.name.encode())
-        if launch.shared > _USUAL_SHARED:
-            driver.call("cuFuncSetAttribute", function, _SHARED_LIMIT, launch.shared)
-        return function
+        missing = list({each.source: None for each in launches if each.source.name not in self._functions})
+        for source, binary in zip(missing, self.compiler.binaries(missing)):
+            module = driver.create("cuModuleLoadData", binary)
+            self._functions[source.name] = driver.create("cuModuleGetFunction", module, source.name.encode())
+        functions = [self._functions[launch.source.name] for launch in launches]
+        for launch, function in zip(launches, functions):
+            if launch.shared > _USUAL_SHARED:
+                driver.call("cuFuncSetAttribute", function, _SHARED_LIMIT, self.most_shared)
+        return functions
 
 
 def _mark_forked(reference: "weakref.ref[Context]") -> None:

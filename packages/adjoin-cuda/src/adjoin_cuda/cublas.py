@@ -176,7 +176,7 @@ class _Plan:
         self._set = library.cublasLtMatmulDescSetAttribute
         self._matmul = library.cublasLtMatmul
         self._operation = operation
-        # The arguments are made once and only their addresses change, which halves the cost of a call.
+        # The arguments are made once, since ctypes is slow to make them; only the addresses change.
         self._pointers = a, b, _, result, workspace, stream = [c_void_p() for _ in range(6)]
         number = c_double if problem.dtype is dtypes.float64 else c_float
         self._arguments = (

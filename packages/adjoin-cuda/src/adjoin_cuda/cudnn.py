@@ -13,7 +13,7 @@ from adjoin_cuda import wheels
 from adjoin_cuda.codegen import Target
 from adjoin_cuda.operands import aligned
 
-_TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT", "float64": "DOUBLE"}
+_TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
 
 
 class Array(NamedTuple):

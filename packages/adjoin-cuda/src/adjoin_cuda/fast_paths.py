@@ -13,6 +13,7 @@ from adjoin_cuda.cudnn import Cudnn
 
 SMALL_PRODUCT = {4: 2**29, 2: 2**28}
 """By element size, the most multiplications for which a generated product beats cuBLAS."""
+_LONG_INNER = 1024
 
 
 class FastPaths:
@@ -43,7 +44,9 @@ class FastPaths:
         if op in convolution.OPS:
             if tensor_cores and few_channels.applies(op, inputs, outputs, attrs):
                 return few_channels.claim(self._target, op, inputs, outputs, attrs)
-            return convolution.claim(self.cudnn, op, inputs, outputs, attrs) if self.cudnn else None
+            if dtype is dtypes.float64 or not self.cudnn:  # through its frontend, cuDNN gets float64 wrong
+                return None
+            return convolution.claim(self.cudnn, op, inputs, outputs, attrs)
         if (tensor_cores and self._is_small(inputs[0], outputs[0], attrs["tf32"])) or not self.cublas:
             return None
         if op == "linear":
@@ -54,5 +57,8 @@ class FastPaths:
         limit = SMALL_PRODUCT.get(a.dtype.itemsize, 0)
         # Only on the cards made for data centres are three TF32 products quicker than one in float32.
         if a.dtype is dtypes.float32 and (tf32 or self._target.arch % 10 or self._target.arch > 100):
+            limit //= 16
+        # cuBLAS cuts a long inner axis into parts, and so reads much less than small tiles do.
+        if a.dtype.itemsize == 2 and a.shape[-1] > _LONG_INNER:
             limit //= 16
         return math.prod(result.shape) * a.shape[-1] <= limit

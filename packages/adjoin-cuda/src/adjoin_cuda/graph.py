@@ -8,6 +8,7 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from adjoin.backend import Program, Ref
 from adjoin_cuda import driver, schedule
 from adjoin_cuda.codegen import Launch, assemble
+from adjoin_cuda.codegen.code import ceil_div
 from adjoin_cuda.context import Context
 from adjoin_cuda.memory import Buffer, Pool
 from adjoin_cuda.staging import stage
@@ -18,6 +19,8 @@ _SET_DEPENDENCIES = 1
 _FULL_EDGE = bytes(8)  # CUgraphEdgeData
 _EARLY_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # programmatic: see `await_inputs` in the prelude
 _KERNEL_NODE = 0
+_HEAVY = ("product", "attention")
+_MOST_SPREAD = 2
 
 
 class _KernelNode:
@@ -39,6 +42,8 @@ class Graph:
 
     def __init__(self, context: Context, pool: Pool, program: Program, fixed: Mapping[int, Buffer]) -> None:
         self._context = context
+        self._early = context.target.arch >= 90 and context.driver_version >= 12030
+        """Whether a kernel can start while those before it still run."""
         self._moving = [slot for slot in range(len(program.sizes)) if slot not in fixed]
         staged = stage(program, fixed)
         added = range(len(program.sizes), len(staged.sizes))
@@ -81,7 +86,7 @@ class Graph:
 
     def _kernel_nodes(self, tasks: Sequence[Task]) -> dict[int, _KernelNode]:
         works = {task.work for task in tasks if isinstance(task.work, tuple)}
-        launches = {work: assemble(work) for work in works}
+        launches = {work: self._spread(assemble(work), work[0].kind) for work in works}
         functions = dict(zip(launches, self._context.functions(launches.values())))
         nodes = {}
         for i, task in enumerate(tasks):
@@ -91,6 +96,17 @@ class Graph:
                 for slot in self._users.keys() & {ref.slot for ref in task.buffers}:
                     self._users[slot].add(node)
         return nodes
+
+    def _spread(self, launch: Launch, kind: str) -> Launch:
+        """`launch`, with enough shared memory that no processor takes more than its share of the blocks.
+
+        A kernel that starts early would otherwise crowd onto the few processors that are free by then.
+        """
+        processors = self._context.target.processors
+        share = ceil_div(launch.blocks, processors)
+        if not self._early or kind not in _HEAVY or share > _MOST_SPREAD or 2 * launch.blocks <= processors:
+            return launch
+        return launch._replace(shared=max(launch.shared, self._context.most_shared // (share + 1) + 1024))
 
     def _build(self, tasks: Sequence[Task], nodes: Mapping[int, _KernelNode]) -> c_void_p:
         """Libraries add their nodes by stream capture; ours go straight into the graph being captured."""
@@ -112,8 +128,7 @@ class Graph:
         return graph
 
     def _add_kernel(self, graph: c_void_p, node: _KernelNode, before: list[int]) -> int:
-        context = self._context
-        early = context.target.arch >= 90 and context.driver_version >= 12030 and bool(before)
+        early = self._early and bool(before)
         dependencies = driver.array([] if early else before)
         node.handle = driver.create("cuGraphAddKernelNode_v2", graph, *dependencies, node.params)
         address = node.handle.value or 0

@@ -7,6 +7,7 @@ from adjoin_cuda.tasks import Task
 
 _WINDOW = 4096
 """How far back, in tasks, implied edges are looked for."""
+_QUEUES = 3
 _SMALL = 512
 """The most blocks in a kernel that may share a launch."""
 _MOST_POINTERS = 500
@@ -16,7 +17,8 @@ _MOST_CODE = 60_000
 
 
 def arrange(tasks: Sequence[Task]) -> list[Task]:
-    return urgent_first(without_implied_edges(merge_siblings(without_implied_edges(tasks))))
+    merged = without_implied_edges(merge_siblings(without_implied_edges(tasks)))
+    return without_implied_edges(on_few_queues(urgent_first(merged)))
 
 
 def without_implied_edges(tasks: Sequence[Task]) -> list[Task]:
@@ -109,3 +111,19 @@ def urgent_first(tasks: Sequence[Task]) -> list[Task]:
         tasks[i]._replace(after=tuple(sorted((places[e] for e in tasks[i].after), reverse=True)))
         for i in order
     ]
+
+
+def on_few_queues(tasks: Sequence[Task]) -> list[Task]:
+    """`tasks` with edges added so that they form a few chains.
+
+    The driver gives each chain a queue, and launching a graph costs the host time for every queue.
+    """
+    lasts: list[int] = []  # the last task of each chain
+    chained = []
+    for i, task in enumerate(tasks):
+        chain = next((chain for chain, last in enumerate(lasts) if last in task.after), len(lasts))
+        if chain == _QUEUES:  # the first chain is the longest path, so nothing else joins it
+            chain = min(range(1, _QUEUES), key=lasts.__getitem__, default=0)
+        chained.append(task._replace(after=(*task.after, *lasts[chain : chain + 1])))
+        lasts[chain : chain + 1] = [i]
+    return chained

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from adjoin.backend import External, Program, Ref
 from adjoin_cuda.codegen import Routine, Target, Work, generate
 
-LibraryCall = Callable[[c_void_p, Sequence[int]], None]
+LibraryCall = Callable[[c_void_p, Sequence[int]], object]
 """An External's `call`: it gets the stream, and the address of each buffer."""
 
 

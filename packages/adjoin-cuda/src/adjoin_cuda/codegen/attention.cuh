@@ -14,6 +14,9 @@ template <class T> struct Heads {
     INLINE void select(u32 b, u32 h) { at += b * batch + h * head; }
 };
 
+// The elements that a row of `width` takes in shared memory.
+INLINE constexpr int pitch(int width) { return width <= 16 ? 16 : width <= 32 ? 32 : width <= 64 ? 64 : 128; }
+
 // D and DV are the head sizes rounded up to 16, and TILE rows of the other side are streamed at a time.
 template <int D, int DV, int TILE, bool causal, bool masked, Mma mma, u16 (*narrow)(float), float (*widen)(u16)>
 struct Attention {
@@ -24,7 +27,7 @@ struct Attention {
     Heads<bool> mask;
     Heads<u16> g, to_q, to_k, to_v;
 
-    static constexpr int P = D + 8, PV = DV + 8;  // pitches in shared memory
+    static constexpr int P = pitch(D), PV = pitch(DV);
 
     static INLINE int row_of(int c) { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + c / 2 * 8; }
     static INLINE int column_of(int j, int c) { return 8 * j + threadIdx.x % 4 * 2 + c % 2; }
@@ -43,7 +46,7 @@ struct Attention {
             int row = (start + threadIdx.x) / (WIDTH / 8), column = (start + threadIdx.x) % (WIDTH / 8) * 8;
             bool inside = first + row < rows && column < width;
             if (row < ROWS)
-                copy_async<16, false>(tile + row * (WIDTH + 8) + column, x.at + (inside ? (first + row) * x.row + column : 0), inside * 16);
+                copy_async<16, false>(tile + swizzled<pitch(WIDTH)>(row, column), x.at + (inside ? (first + row) * x.row + column : 0), inside * 16);
         }
     }
 
@@ -64,10 +67,10 @@ struct Attention {
         u32 a[4], b[4];
 #pragma unroll
         for (int at = 0; at < WIDTH; at += 16) {
-            Shared<WIDTH + 8, false>{own}.load(a, threadIdx.x / 32 * 16, at);
+            Shared<pitch(WIDTH), false>{own}.load(a, threadIdx.x / 32 * 16, at);
 #pragma unroll
             for (int j = 0; j < TILE / 16; j++) {
-                Shared<WIDTH + 8, false>{other}.load(b, 16 * j, at);
+                Shared<pitch(WIDTH), false>{other}.load(b, 16 * j, at);
                 multiply_16<mma>(s[2 * j], s[2 * j + 1], a, b);
             }
         }
@@ -82,7 +85,7 @@ struct Attention {
             for (int i = 0; i < 4; i++) a[i] = pair(s[2 * j + i / 2][i % 2 * 2], s[2 * j + i / 2][i % 2 * 2 + 1]);
 #pragma unroll
             for (int n = 0; n < WIDTH / 16; n++) {
-                Shared<WIDTH + 8, true>{other}.load(b, 16 * n, 16 * j);
+                Shared<pitch(WIDTH), true>{other}.load(b, 16 * n, 16 * j);
                 multiply_16<mma>(sums[2 * n], sums[2 * n + 1], a, b);
             }
         }
@@ -121,7 +124,7 @@ struct Attention {
                     x = sees(first + row_of(2 * r), at + column_of(n / 2, n)) ? x * scale : NEVER;
                     best[0] = larger(best[0], x);
                 }
-                across_lanes(best, 1, 4, BLOCK, true, [](float x, float y) { return larger(x, y); });
+                within_warp(best, 1, 4, [](float x, float y) { return larger(x, y); });
                 float base = best[0] == NEVER ? 0 : best[0], fade = __expf(top[r] - base);
                 top[r] = best[0];
                 mass[r] *= fade;
@@ -132,7 +135,7 @@ struct Attention {
             }
             mix<DV>(sums, s, value_tile);
         });
-        across_lanes(mass, 1, 4, BLOCK, true, [](float x, float y) { return x + y; });
+        within_warp(mass, 1, 4, [](float x, float y) { return x + y; });
         store<DV>(out, sums, first, queries, dv, mass[0] == 0 ? 0 : 1 / mass[0], mass[1] == 0 ? 0 : 1 / mass[1]);
 #pragma unroll
         for (int r = 0; r < 2; r++)
@@ -157,12 +160,12 @@ struct Attention {
             float total[1] = {};
 #pragma unroll
             for (int start = 0; start < DV; start += 4 * LANES) {
-                int at = row * PV + start + threadIdx.x % LANES * 4;
+                int at = swizzled<PV>(row, start + threadIdx.x % LANES * 4);
                 auto x = *(Pack<u16, 4>*)(g + at), y = *(Pack<u16, 4>*)(out + at);
 #pragma unroll
                 for (int i = 0; i < 4; i++) total[0] += widen(x.at[i]) * widen(y.at[i]);
             }
-            across_lanes(total, 1, LANES, BLOCK, true, [](float x, float y) { return x + y; });
+            within_warp(total, 1, LANES, [](float x, float y) { return x + y; });
             if (threadIdx.x % LANES == 0) mean[row] = total[0];
             __syncthreads();
         }

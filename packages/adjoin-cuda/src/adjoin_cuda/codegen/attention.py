@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from adjoin.backend import DType, Strides, dtypes
-from adjoin_cuda.codegen.code import Code, Routine, ceil_div
+from adjoin_cuda.codegen.code import Code, Routine, ceil_div, power_of_two
 
 LARGEST_HEAD = 128
 _OWN, _THREADS = 64, 128
@@ -53,7 +53,7 @@ def generate(work: Attention, generic: bool) -> Routine:
         work.batch * work.heads * ceil_div(n, _OWN) for n in (work.queries, work.keys)
     )
     # The bytes of shared memory for one row.
-    query, value = 2 * (d + 8), 2 * (dv + 8)
+    query, value = 2 * power_of_two(d), 2 * power_of_two(dv)
     key_and_value, query_with_gradient = query + value, query + 2 * value + 8
     if "g" in names:
         first = code.count(key_blocks)

@@ -3,12 +3,14 @@
 import math
 from typing import NamedTuple
 
-from adjoin.backend import ALIGNMENT, Access, DType, Kernel, Reduction
+from adjoin.backend import ALIGNMENT, Access, DType, Kernel, Reduction, dtypes
 from adjoin_cuda.codegen.code import THREADS, Target, ceil_div, power_of_two
 
 _MAX_THREADS = 1024
 _LIGHT = 8
 """The most expressions in a kernel that does little but move data."""
+_BYTES_IN_FLIGHT, _OPS_IN_FLIGHT = 128, 400
+_MUCH_INDEXING = 32
 _SECTOR = 32
 """The bytes that memory delivers at a time."""
 
@@ -49,7 +51,9 @@ def widest(kernel: Kernel) -> tuple[int, int]:
     sizes = [dtype.itemsize for access, dtype in _streams(kernel) if axis >= 0 and access.strides[axis] == 1]
     if not sizes:
         return axis, 1
-    width = min(ALIGNMENT // max(sizes), 8)
+    # Neighbours share the arithmetic on their positions, so much of that calls for the longest vectors.
+    indexing = sum(node.dtype is dtypes.int64 for node in kernel.nodes) > _MUCH_INDEXING
+    width = min(ALIGNMENT // (min(sizes) if indexing else max(sizes)), 8)
     if not rows:  # each neighbour has its own partial results, which pass through shared memory
         width = min([width] + [2 * ALIGNMENT // node.dtype.itemsize for node in kernel.reductions])
     return axis, width
@@ -66,13 +70,32 @@ def fitting_width(kernel: Kernel, target: Target) -> int:
     return math.gcd(width, kernel.shape[axis])
 
 
+def _unroll(kernel: Kernel, width: int, most: int) -> int:
+    """How many points a thread can load at once without taking so many registers that few threads fit."""
+    repeated = set(range(len(kernel.parallel), len(kernel.shape))) or {0}
+    nodes = [node for node in kernel.nodes if kernel.axes[node] & repeated]
+    loaded = sum(node.dtype.itemsize * width for node in nodes if node.op == "load")
+    fitting = min(_BYTES_IN_FLIGHT // max(loaded, 1), _OPS_IN_FLIGHT // max(len(nodes) * width, 1))
+    return min(most, power_of_two(fitting + 1) // 2 or 1)
+
+
+def transposed_axis(kernel: Kernel, layout: Layout) -> tuple[int, int] | None:
+    """Another axis along which an elementwise kernel has to read or write, and the elements in a sector."""
+    if kernel.reduced or layout.width == 1 or kernel.shape[layout.axis] < _SECTOR:
+        return None
+    for access, dtype in _streams(kernel):
+        if abs(access.strides[layout.axis]) > 1 and 1 in access.strides:
+            return access.strides.index(1), _SECTOR // dtype.itemsize
+    return None
+
+
 def choose(kernel: Kernel, target: Target, width: int, generic: bool) -> Layout:
     axis = widest(kernel)[0]
     rows = axis >= len(kernel.parallel)
     points, length = math.prod(kernel.parallel), math.prod(kernel.reduced)
     enough = _MAX_THREADS * target.processors
     streams = _streams(kernel)
-    unroll = 4 if len(streams) <= 3 else 2
+    unroll = _unroll(kernel, width, 4 if generic or rows or not kernel.reduced else 8)
 
     if not kernel.reduced:
         large = points >= 4 * enough * width * unroll
@@ -81,10 +104,11 @@ def choose(kernel: Kernel, target: Target, width: int, generic: bool) -> Layout:
     if rows:
         chunks = ceil_div(length, width)
         lanes = min(power_of_two(chunks), 32)
-        while lanes < THREADS and chunks > lanes * (2 if points * lanes < enough else 4):
+        most = _MAX_THREADS if points < target.processors and not generic else THREADS
+        while lanes < most and chunks > lanes * (2 if points * lanes < enough else 4):
             lanes *= 2
         if length > 32 * THREADS:  # few rows at a time, so that a later pass finds its row in the cache
-            lanes = _MAX_THREADS
+            lanes = max(lanes, 2 * THREADS)
         return Layout(rows, axis, width, lanes, max(lanes, THREADS), unroll)
 
     # Lanes pay for meeting in shared memory, and with too many a warp no longer reads whole sectors.
@@ -98,7 +122,7 @@ def choose(kernel: Kernel, target: Target, width: int, generic: bool) -> Layout:
         lanes *= 2
     while lanes < THREADS and lanes * 8 < length and vectors * lanes < enough // 16:
         lanes *= 2
-    return Layout(rows, axis, width, lanes, THREADS, 8 if len(streams) == 1 and not generic else unroll)
+    return Layout(rows, axis, width, lanes, THREADS, unroll)
 
 
 def split(reduction: Reduction, target: Target) -> int:

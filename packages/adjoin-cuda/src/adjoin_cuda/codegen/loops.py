@@ -14,6 +14,7 @@ from adjoin_cuda.codegen.point import Point
 
 _REGISTER_ELEMENTS = 32
 """The most elements of a row that a thread keeps from one pass to the next."""
+_EARLY_ELEMENTS = 8
 _SHORT_WINDOW = 16
 """The longest reduction that a single thread does without a loop."""
 
@@ -30,6 +31,10 @@ class _Pass(NamedTuple):
 
     reductions: list[Expr]
     stores: list[Store]
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [node.args[0] for node in self.reductions] + [store.value for store in self.stores]
 
 
 def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
@@ -89,7 +94,7 @@ class _Emitter:
         self.lane, slot, per_block = self._place_thread(side_by_side)
         flat = f"{scalars.ctype(code.unsigned)}(block) * {per_block} + {slot}"
         flat, self.inside = code.clamp(flat, points - 1, points % side_by_side == 0)
-        self.start = code.unravel(flat, grid)
+        self.start = self._unravel(flat)
         positions = self._positions(self.start, 0)
         self.point = Point(code, kernel, Integers(kernel), positions, layout.axis, layout.width, code.generic)
 
@@ -98,6 +103,18 @@ class _Emitter:
             self._emit_reductions()
         else:
             self._store(self._repeated(), self.kernel.stores)
+
+    def _unravel(self, flat: str) -> list[str]:
+        """Where a thread starts. In a transposition, neighbouring threads take the elements of one sector."""
+        code, grid = self.code, list(self.grid)
+        transposed = layouts.transposed_axis(self.kernel, self.layout)
+        if transposed is None:
+            return code.unravel(flat, grid)
+        axis, run = transposed[0], math.gcd(grid[transposed[0]], transposed[1])
+        grid[axis] //= run
+        *start, within = code.unravel(flat, [*grid, run])
+        start[axis] = code.let(code.index, f"{start[axis]} * {code.number(run)} + {within}")
+        return start
 
     def _step(self, axis: int) -> int:
         return self.layout.width if axis == self.layout.axis else 1
@@ -134,6 +151,8 @@ class _Emitter:
     def _store(self, visits: Sequence[_Visit], stores: Sequence[Store]) -> None:
         # The compiler cannot move a load above a store, so all loads come first.
         for visit in visits:
+            visit.point.start_loads(store.value for store in stores)
+        for visit in visits:
             for store in stores:
                 visit.point.values(store.value)
         for visit in visits if stores else ():
@@ -156,12 +175,18 @@ class _Emitter:
             kept = [_Visit(self._enter(chunk), inside) for chunk, inside in ends]
 
         passes = _passes(kernel)
+        once = [store for store in kernel.stores if not kernel.at_every_point(store)]
+        # Where registers are plenty, what later passes load need not be waited for again.
+        if kept and trips * layout.width <= _EARLY_ELEMENTS:
+            for visit in kept:
+                visit.point.start_loads(root for sweep in passes for root in sweep.roots)
+        if layout.rows or layout.width <= 2:
+            self.point.start_loads(store.value for store in once)
         for sweep in passes:
             totals = self._sweep(kept, sweep) if kept else self._loop(chunks, sweep)
             for node, total in zip(sweep.reductions, totals):
                 self._share(node, total, everyone=sweep is not passes[-1])
 
-        once = [store for store in kernel.stores if not kernel.at_every_point(store)]
         with self.code.when(f"{self.lane} == 0"):
             self._store([_Visit(self.point)], once)
 
@@ -171,6 +196,8 @@ class _Emitter:
 
     def _sweep(self, visits: Sequence[_Visit], sweep: _Pass) -> list[list[str]]:
         """Does a pass's work at `visits`, and returns the partial results of each of its reductions."""
+        for visit in visits:
+            visit.point.start_loads(sweep.roots)
         totals = []
         for node in sweep.reductions:
             terms = [self._terms(node, visit) for visit in visits]
@@ -198,8 +225,7 @@ class _Emitter:
 
     def _loop(self, chunks: int, sweep: _Pass) -> list[list[str]]:
         code, layout = self.code, self.layout
-        roots = [node.args[0] for node in sweep.reductions] + [store.value for store in sweep.stores]
-        self.point.prepare(roots, frozenset(range(self.first_reduced, len(self.extents))))
+        self.point.prepare(sweep.roots, frozenset(range(self.first_reduced, len(self.extents))))
         # A long float32 sum drifts, so each step's few terms are added to a float64.
         kinds = [
             dtypes.float64 if node.op == "sum" and node.dtype.is_float else self.point.dtype(node)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from adjoin.backend import ALIGNMENT, Access, DType, Expr, Kernel, Store, dtypes, walk
+from adjoin.backend import ALIGNMENT, REDUCTIONS, Access, DType, Expr, Kernel, Store, dtypes, walk
 from adjoin_cuda.codegen import scalars
 from adjoin_cuda.codegen.code import Code
 from adjoin_cuda.codegen.integers import Integers
@@ -68,14 +68,25 @@ class Point:
             if not self.kernel.axes[node] & axes:
                 self.values(node)
 
+    def start_loads(self, roots: Iterable[Expr]) -> None:
+        """Emits the loads under `roots` that wait for no reduction, so that they are in flight together."""
+        waiting: set[Expr] = set()
+        for node in walk(roots, lambda node: node.op in REDUCTIONS):
+            if node.op in REDUCTIONS or waiting.intersection(node.args):
+                waiting.add(node)
+            elif node.op == "load":
+                self.values(node)
+
     def store(self, store: Store) -> None:
         access, dtype = store.access, store.value.dtype
         values = self.each(store.value)
         if self.width == 1 or not access.strides[self.axis]:
             self.code.add(f"*({self.address(access)}) = {values[0]};")
         elif self._packs(access, dtype):
-            pack, items = pack_type(dtype, self.width), ", ".join(values)
-            self.code.add(f"*({pack}*)({self.address(access)}) = {pack}{{{{{items}}}}};")
+            items = ", ".join(values)
+            self.code.add(
+                f"store_pack({self.address(access)}, {pack_type(dtype, self.width)}{{{{{items}}}}});"
+            )
         else:
             for element, value in zip(self._elements(access, ["0"] * self.width), values):
                 self.code.add(f"{element} = {value};")
@@ -116,8 +127,8 @@ class Point:
         if len(shifts) > 1 and not any(map(self._varies, node.args)):
             divisor = self.integers.divisors[node.args[0]] if node.args else 0
             if self._packs(access, node.dtype, divisor):
-                pack = pack_type(node.dtype, self.width)
-                name = self.code.let(pack, f"*({pack}*)({self.address(access)} + {shifts[0]})")
+                function = f"load_pack<{scalars.ctype(node.dtype)}, {self.width}>"
+                name = self.code.let("auto", f"{function}({self.address(access)} + {shifts[0]})")
                 return [f"{name}.at[{i}]" for i in range(self.width)]
         return [self.code.let(node.dtype, element) for element in self._elements(access, shifts)]
 

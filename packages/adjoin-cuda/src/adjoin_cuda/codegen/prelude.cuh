@@ -11,10 +11,36 @@ typedef unsigned long long u64;
 
 #define INLINE __device__ __forceinline__
 
-extern __shared__ __align__(16) char scratch[];
+extern __shared__ __align__(128) char scratch[];
 
 // Neighbouring elements, moved by as few instructions as possible.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+
+// Small elements travel as whole words: left to itself, the compiler moves at most four elements at once.
+template <class T, int N> INLINE Pack<T, N> load_pack(const T* from) {
+    if constexpr (sizeof(T) >= 4 || sizeof(T) * N < 4) {
+        return *(const Pack<T, N>*)from;
+    } else {
+        constexpr int EACH = 4 / sizeof(T), BITS = 8 * sizeof(T);
+        auto words = *(const Pack<u32, N / EACH>*)from;
+        Pack<T, N> pack;
+#pragma unroll
+        for (int i = 0; i < N; i++) pack.at[i] = T(words.at[i / EACH] >> i % EACH * BITS & ((1u << BITS) - 1));
+        return pack;
+    }
+}
+
+template <class T, int N> INLINE void store_pack(T* to, Pack<T, N> pack) {
+    if constexpr (sizeof(T) >= 4 || sizeof(T) * N < 4) {
+        *(Pack<T, N>*)to = pack;
+    } else {
+        constexpr int EACH = 4 / sizeof(T), BITS = 8 * sizeof(T);
+        Pack<u32, N / EACH> words = {};
+#pragma unroll
+        for (int i = 0; i < N; i++) words.at[i / EACH] |= (u32(pack.at[i]) & ((1u << BITS) - 1)) << i % EACH * BITS;
+        *(Pack<u32, N / EACH>*)to = words;
+    }
+}
 
 template <class To, class From> INLINE To bitcast(From x) {
     To y;
@@ -52,6 +78,17 @@ INLINE u16 to_float16(float x) {
     return y;
 }
 
+// The compiler's division branches, which keeps neighbouring elements from overlapping. This one differs
+// from it only in rounding, for subnormal numbers and for quotients all but halfway between two floats.
+INLINE float divide(float a, float b) {
+    float scale = fabsf(b) > 0x1p126f ? 0.25f : fabsf(b) < 0x1p-126f ? 0x1p24f : 1.0f, inverse;
+    a *= scale;
+    b *= scale;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
+    float rough = a * inverse, refined = fmaf(fmaf(-rough, b, a), inverse, rough);
+    return refined == refined ? copysignf(refined, rough) : rough;
+}
+
 template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T smaller(T a, T b) { return a < b || a != a ? a : b; }
 
@@ -75,16 +112,20 @@ INLINE void await_inputs() {
 #endif
 }
 
-// Combines `x` over the threads whose numbers differ only in the bits from `step` up to `span`, in a fixed
-// order. The first of them gets the result, and with `everyone` the others do too.
-template <class T, int N, class Combine>
-INLINE void across_lanes(T (&x)[N], u32 step, u32 span, u32 threads, bool everyone, Combine combine) {
+// Combines `x`, in a fixed order, over the threads of a warp that differ in the bits from `step` up to `span`.
+template <class T, int N, class Combine> INLINE void within_warp(T (&x)[N], u32 step, u32 span, Combine combine) {
 #pragma unroll
     for (u32 bit = 1; bit < 32; bit *= 2) {
         if (bit < step || bit >= span) continue;
 #pragma unroll
         for (int i = 0; i < N; i++) x[i] = combine(x[i], T(__shfl_xor_sync(~0u, x[i], bit)));
     }
+}
+
+// The same over a block. The first of those threads gets the result, and with `everyone` the others do too.
+template <class T, int N, class Combine>
+INLINE void across_lanes(T (&x)[N], u32 step, u32 span, u32 threads, bool everyone, Combine combine) {
+    within_warp(x, step, span, combine);
     u32 warp_step = step < 32 ? 32 : step;
     if (span <= warp_step) return;
     T* shared = (T*)scratch;
@@ -92,7 +133,11 @@ INLINE void across_lanes(T (&x)[N], u32 step, u32 span, u32 threads, bool everyo
     for (int i = 0; i < N; i++) shared[i * threads + threadIdx.x] = x[i];
     __syncthreads();
     u32 first = threadIdx.x & ~(span - warp_step);
-    if (everyone || first == threadIdx.x) {
+    if (step == 1) {  // every lane of a warp holds the same, so each fetches one warp's result
+#pragma unroll
+        for (int i = 0; i < N; i++) x[i] = shared[i * threads + (first & ~31u) + threadIdx.x * 32 % span];
+        within_warp(x, 1, span / 32, combine);
+    } else if (everyone || first == threadIdx.x) {
 #pragma unroll
         for (int i = 0; i < N; i++) x[i] = shared[i * threads + first];
         for (u32 other = warp_step; other < span; other += warp_step) {

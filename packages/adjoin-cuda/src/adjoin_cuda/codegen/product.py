@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from adjoin.backend import Expr, Kernel, Store, call, cast, rewrite, walk
+from adjoin.backend import Expr, Kernel, Store, call, cast, rewrite
 from adjoin_cuda.codegen import loops, scalars
 from adjoin_cuda.codegen.code import Routine, Target
 from adjoin_cuda.codegen.direct import Direct
@@ -89,11 +89,8 @@ def _output(frame: Frame, start: int, width: int, pitch: int) -> _Output:
 
 
 def _load_operands(kernel: Kernel, outputs: list[_Output]) -> None:
-    """Starts the epilogue's loads, so that they are in flight together."""
-    for node in walk([store.value for store in kernel.stores], lambda node: node.op == "dot"):
-        if node.op == "load" and not node.args:
-            for output in outputs:
-                output.point.values(node)
+    for output in outputs:
+        output.point.start_loads(store.value for store in kernel.stores)
 
 
 def _finish(frame: Frame, output: _Output, layer: int, finite_only: bool) -> None:

@@ -65,6 +65,8 @@ def apply(op: str, dtype: DType, args: Sequence[str]) -> str:
     if op in MATH or (op == "abs" and dtype.is_float):
         name = "fabs" if op == "abs" else op
         return f"{name}{'f' if dtype is dtypes.float32 else ''}({', '.join(args)})"
+    if op == "div" and dtype is dtypes.float32:
+        return f"divide({', '.join(args)})"
     if op == "not":
         return f"{'!' if dtype is dtypes.bool else '~'}{args[0]}"
     if op == "abs":

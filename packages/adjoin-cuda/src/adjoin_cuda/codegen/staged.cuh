@@ -1,5 +1,12 @@
 // Products of half-precision operands that pass through shared memory.
 
+// Where an element lies among lines of PITCH elements, a power of two. Each line has its 16-byte pieces in
+// another order, so that the same piece of eight lines falls into different banks.
+template <int PITCH> INLINE u32 swizzled(u32 line, u32 place) {
+    constexpr u32 PIECES = PITCH < 64 ? PITCH / 8 : 8;
+    return line * PITCH + (place ^ line / (8 / PIECES) % PIECES * 8);
+}
+
 // A half-precision operand in shared memory. Its lines run along the inner axis, or with `across` along its rows.
 template <int PITCH, bool across> struct Shared {
     const u16* at;
@@ -9,7 +16,7 @@ template <int PITCH, bool across> struct Shared {
         u32 line = threadIdx.x % 8;
         row += threadIdx.x & 8;
         k += (threadIdx.x & 16) / 2;
-        load_matrices<across>(x, across ? at + (k + line) * PITCH + row : at + (row + line) * PITCH + k);
+        load_matrices<across>(x, at + (across ? swizzled<PITCH>(k + line, row) : swizzled<PITCH>(row + line, k)));
     }
 };
 

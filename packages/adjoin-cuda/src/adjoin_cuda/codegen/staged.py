@@ -2,6 +2,7 @@
 
 import math
 
+from adjoin.backend import MATH
 from adjoin_cuda.codegen import scalars
 from adjoin_cuda.codegen.code import Target, ceil_div
 from adjoin_cuda.codegen.matrices import Frame, Matrices, Tiling
@@ -10,13 +11,16 @@ from adjoin_cuda.codegen.point import is_aligned
 _PIECE = 8
 _STEP = 64
 """The stretch of the inner axis in one slot of shared memory."""
-_SHARED_BYTES = 72 * 1024
+_SHARED_BYTES = 48 * 1024
+_HEAVY_SHARE = 1.8
+_WIDE_SHAPES = [Tiling((64, 64), (4, 1, 1), 0), Tiling((64, 64), (1, 4, 1), 0)]
+"""For products that fill the card several times, and have next to no epilogue to write out."""
 _SHAPES = [
     Tiling((32, 32), (4, 2, 1), 0),
     Tiling((32, 32), (2, 4, 1), 0),
-    Tiling((16, 32), (8, 1, 1), 0),
-    Tiling((16, 32), (4, 2, 1), 0),
-    Tiling((16, 16), (4, 2, 1), 0),
+    Tiling((32, 32), (2, 2, 2), 0),
+    Tiling((32, 32), (4, 1, 1), 0),
+    Tiling((32, 32), (2, 1, 4), 0),
     Tiling((16, 16), (2, 2, 2), 0),
     Tiling((16, 16), (1, 2, 4), 0),
     Tiling((16, 16), (1, 1, 4), 0),
@@ -44,24 +48,27 @@ class Staged:
         return self._target.arch >= 80 and scalars.is_half(shape.dtype) and all(map(max, self._along, across))
 
     def tiling(self, generic: bool) -> Tiling:
-        shape = self._shape
+        shape, processors = self._shape, self._target.processors
+        for each in _WIDE_SHAPES if len(shape.kernel.nodes) <= 4 else ():
+            if shape.fills(each.tile) and shape.tiles(each.tile) >= 1.5 * processors:
+                return each._replace(ahead=2)
         useful = [each for each in _SHAPES if shape.fills(each.tile)]
-        enough = [each for each in useful if shape.tiles(each.tile) >= 0.9 * self._target.processors]
-        chosen = (enough or useful[-1:])[0]
-        if generic and shape.tiles(chosen.tile) < 2 * self._target.processors:
-            chosen = Tiling((16, 16), (2, 2, 2), 0)
-        slots = _SHARED_BYTES // (2 * sum(self._sizes(chosen)))
-        if shape.tiles(chosen.tile) >= 2 * self._target.processors:  # other blocks hide the latency
-            slots = 2
-        return chosen._replace(ahead=slots if generic else min(slots, ceil_div(self._inner, _STEP)))
+        # An epilogue that computes much wants more warps on each processor.
+        share = _HEAVY_SHARE if any(node.op in MATH for node in shape.kernel.nodes) else 0.7
+        chosen = next((each for each in useful if shape.tiles(each.tile) >= share * processors), useful[-1])
+        if shape.tiles(chosen.tile) >= 2 * processors:  # other blocks hide the latency
+            return chosen._replace(ahead=2)
+        if generic:
+            return Tiling((16, 16), (2, 2, 2), 4)
+        slots = max(_SHARED_BYTES // (2 * sum(self._sizes(chosen))), 2)
+        return chosen._replace(ahead=min(slots, ceil_div(self._inner, _STEP)))
 
     def _lines(self, tiling: Tiling) -> list[tuple[int, int]]:
         """The number and the length of each operand's lines in a slot."""
         return [(rows, _STEP) if along else (_STEP, rows) for rows, along in zip(tiling.tile, self._along)]
 
     def _sizes(self, tiling: Tiling) -> list[int]:
-        # A spare piece after each line spreads the lines over the banks of shared memory.
-        return [count * (length + _PIECE) for count, length in self._lines(tiling)]
+        return [rows * _STEP for rows in tiling.tile]
 
     def multiply(self, frame: Frame) -> int:
         """Leaves each warp's sums in `tile`, and returns the bytes of shared memory used."""
@@ -74,7 +81,7 @@ class Staged:
                 self._fetch(frame, which, start)
         with code.block(f"auto use = [&](u32 slot, {index} k)", ";"):
             operands = [
-                code.let("auto", f"Shared<{length + _PIECE}, {int(not along)}>{{{start}}}")
+                code.let("auto", f"Shared<{length}, {int(not along)}>{{{start}}}")
                 for (_, length), along, start in zip(self._lines(tiling), self._along, starts)
             ]
             for step in range(0, _STEP, 16 * tiling.warps[2]):
@@ -109,7 +116,7 @@ class Staged:
                     )
                     inner[-1] = code.let(code.index, f"{left} > 0 ? {inner[-1]} : 0")
                 source = frame.point({**rows, **dict(zip(shape.inner_axes, inner))}).address(side.load.attr)
-                target = f"{start} + {line} * {length + _PIECE} + {place}"
+                target = f"{start} + swizzled<{length}>({line}, {place})"
                 code.add(
                     f"copy_async<16, {int(reused)}>({target}, {source}, {inside or 'true'} ? {size} : 0);"
                 )
