@@ -109,4 +109,7 @@ def _external(step: Step, given: Mapping[int, int], fixed: Mapping[int, Buffer])
     def find(ref: Ref, buffers: Sequence[Buffer]) -> Buffer:
         return View(fixed[ref.slot] if ref.slot in fixed else buffers[given[ref.slot]], ref.offset)
 
-    return lambda buffers: call(*(find(ref, buffers) for ref in step.buffers))
+    def run(buffers: Sequence[Buffer]) -> None:
+        call(*(find(ref, buffers) for ref in step.buffers))
+
+    return run

@@ -1,9 +1,10 @@
 """Chooses the generator for each kind of work."""
 
 from adjoin.backend import Kernel, Scatter
+from adjoin_cpu.contraction import best_contraction
 from adjoin_cpu.launch import Launch
 from adjoin_cpu.loops import as_loops, loops_launch
-from adjoin_cpu.product import best_product
+from adjoin_cpu.product import product_launch
 from adjoin_cpu.scatter import scatter_launch
 from adjoin_cpu.schedule import schedule
 from adjoin_cpu.target import Target
@@ -14,8 +15,8 @@ def generate(work: Kernel | Scatter, target: Target, generic: bool) -> Launch:
         return scatter_launch(work, target, generic)
     loops = as_loops(work)
     plan = schedule(loops, target, generic)
-    product = best_product(work, target, generic)
+    dot = best_contraction(work, target, generic)
     # Tiles gain nothing where neither operand is used twice, as in a depthwise convolution.
-    if product and product.cycles < plan.cycles:
-        return product.launch(generic)
+    if dot and dot.cycles < plan.cycles:
+        return product_launch(dot, generic)
     return loops_launch(loops, plan, target, generic)

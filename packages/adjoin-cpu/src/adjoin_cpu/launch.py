@@ -74,21 +74,17 @@ class KernelCode(Function):
         """Makes a task of each block of a grid. Neighbouring tasks differ along the last axis of `order`."""
         counts = [ceil_div(extent, block) for extent, block in zip(extents, blocks)]
         self._tasks = math.prod(counts)
-        box: dict[int, tuple[Int, Int]] = {}
-        rest = self._task
-        for axis in reversed(order):
-            if counts[axis] == 1 and not self.generic:
-                box[axis] = 0, extents[axis]
+        box: list[tuple[Int, Int]] = []
+        for axis, (extent, count) in enumerate(zip(extents, counts)):
+            if count == 1 and not self.generic:
+                box.append((0, extent))
                 continue
-            count, block = self.number(counts[axis]), self.number(blocks[axis])
-            begin = (rest if axis == order[0] else rest % count) * block
-            ragged = self.generic or extents[axis] % blocks[axis]
-            box[axis] = (
-                begin,
-                self.minimum(begin + block, self.number(extents[axis])) if ragged else begin + block,
-            )
-            rest //= count
-        return [box[axis] for axis in range(len(extents))]
+            period = math.prod(counts[inner] for inner in order[order.index(axis) + 1 :])
+            block = self.number(blocks[axis])
+            begin = self._task // self.number(period) % self.number(count) * block
+            ragged = self.generic or extent % blocks[axis]
+            box.append((begin, self.minimum(begin + block, self.number(extent)) if ragged else begin + block))
+        return box
 
     def launch(self) -> Launch:
         return Launch(module(self), self._arguments, self._tasks)

@@ -1,22 +1,27 @@
 """Elementwise kernels and reductions, as nests of loops with one vectorised axis."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from adjoin.backend import REDUCTIONS, Access, Expr, Kernel, Store, call, cast, identity
+from adjoin.backend import REDUCTIONS, Access, Expr, Kernel, call, cast, identity
 from adjoin_cpu import vectors
-from adjoin_cpu.arithmetic import apply, register_type
-from adjoin_cpu.ir import DOUBLE, Int, Value, round_up, times
+from adjoin_cpu.arithmetic import apply, from_memory, memory_type, register_type, to_memory
+from adjoin_cpu.ir import DOUBLE, I64, Int, Value, Variable, round_up, times
 from adjoin_cpu.launch import SCRATCH_BYTES, STAGING_START, Box, KernelCode, Launch
-from adjoin_cpu.layout import merged, rewritten
+from adjoin_cpu.layout import accesses, merged, rewritten
+from adjoin_cpu.packing import fill_evenly
+from adjoin_cpu.passes import Pass, factors, is_float_sum, passes
 from adjoin_cpu.point import Place, Point
 from adjoin_cpu.schedule import Schedule, task_blocks
-from adjoin_cpu.target import Target
+from adjoin_cpu.target import CACHE_LINE, Target
 from adjoin_cpu.transpose import TRANSPOSE_PADDING, transpose_routine
+from adjoin_cpu.vectors import splat
 
 _SUM_BLOCK = 32
 """How many terms a lane adds in their own precision, before their sum joins a float64 total."""
+_KEPT_BYTES = 129 << 10
+"""The room for one value of each term. Its size is odd, so that several do not share sets of the cache."""
 
 
 def as_loops(kernel: Kernel) -> Kernel:
@@ -37,16 +42,6 @@ def loops_launch(kernel: Kernel, plan: Schedule, target: Target, generic: bool) 
     return code.launch()
 
 
-def _is_float_sum(node: Expr) -> bool:
-    return node.op == "sum" and node.dtype.is_float
-
-
-def _factors(reduction: Expr) -> Sequence[Expr]:
-    """What to evaluate for one term: the two factors if a multiply-add takes them, else the term."""
-    term = reduction.args[0]
-    return term.args if _is_float_sum(reduction) and term.op == "mul" else [term]
-
-
 class Nest:
     """The loops of a kernel over one task's `box`, which is at most `blocks` large."""
 
@@ -57,6 +52,7 @@ class Nest:
         self.kernel = self.point.kernel
         self.blocks = (*blocks, *kernel.reduced)
         self.box = [*box, *((0, code.number(extent)) for extent in kernel.reduced)]
+        self._kept: dict[Expr, int] = {}
 
     def emit(self) -> None:
         parallel = self.plan.order[: len(self.kernel.parallel)]
@@ -67,6 +63,26 @@ class Nest:
                 start = self._stage(access, start, *parallel[tile:])
             for _ in self._loops(parallel[tile:], self.box):
                 self._parallel_point()
+
+    def list_lines(self, table: Value, room: int, but: Access) -> Value:
+        """Lists the cache lines that the task will stream through, and returns the end of the list."""
+        code, point, along = self.code, self.point, self.plan.vector
+        if along is None:
+            return table
+        indexed = {node.attr for node in self.kernel.nodes if node.op == "load" and node.args}
+        end, (left, right) = code.variable(table), self.box[along]
+        for access in dict.fromkeys(accesses(self.kernel)):
+            if access == but or access in indexed or access.strides[along] != 1 or not all(access.strides):
+                continue
+            size = self.kernel.buffers[access.buffer].itemsize
+            lines = ((right - left) * size + (CACHE_LINE - 1)) // CACHE_LINE
+            for _ in self._loops([axis for axis in self.plan.order if axis != along], self.box):
+                start = [left if axis == along else at for axis, at in enumerate(point.position)]
+                first = code.convert("ptrtoint", point.address(point.place(access), start), I64)
+                with code.when(end.get() + lines * 8 < table + room * 8):
+                    fill_evenly(end.get(), first, CACHE_LINE, lines)
+                    end.set(end.get() + lines * 8)
+        return end.get()
 
     def _stage(self, access: Access, start: int, across: int, along: int) -> int:
         """Redirects `access` to a transposed copy at `start` in the scratch. Returns where that ends."""
@@ -115,59 +131,70 @@ class Nest:
         point.position[axis] = 0
 
     def _parallel_point(self) -> None:
-        """A pass over the reduced axes for each level of reductions, with the stores that are ready."""
         kernel = self.kernel
-        level: dict[Expr, int] = {}
-        for node in kernel.nodes:
-            level[node] = max((level[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
-        for done in range(max(level.values()) + 1):
-            reductions = [node for node in kernel.reductions if level[node] == done + 1]
-            stores = [s for s in kernel.stores if kernel.at_every_point(s) and level[s.value] == done]
-            if reductions or stores:
-                self._pass(reductions, stores)
+        can_keep = len(kernel.reduced) == 1 and self._kept_row(8) <= _KEPT_BYTES
+        for each in passes(kernel, (SCRATCH_BYTES - STAGING_START) // _KEPT_BYTES if can_keep else 0):
+            self._pass(each)
         stores = [store for store in kernel.stores if not kernel.at_every_point(store)]
         self.point.store(stores, self.point.evaluate([store.value for store in stores]))
 
-    def _pass(self, reductions: Sequence[Expr], stores: Sequence[Store]) -> None:
-        code, point, lanes = self.code, self.point, self.plan.lanes
+    def _kept_step(self, itemsize: int) -> int:
+        """The bytes between the kept values of neighbouring terms."""
+        return itemsize * (1 if self.plan.vector == len(self.kernel.parallel) else self.plan.lanes)
+
+    def _kept_row(self, itemsize: int) -> int:
+        return self._kept_step(itemsize) * (self.kernel.reduced[0] + self.plan.lanes)
+
+    def _kept_address(self, node: Expr) -> Value:
+        index = self._kept.setdefault(node, len(self._kept))
+        row = self.code.scratch + (STAGING_START + index * _KEPT_BYTES)
+        return row + times(self.point.position[-1], self._kept_step(node.dtype.itemsize))
+
+    def _pass(self, work: Pass) -> None:
+        code, lanes = self.code, self.plan.lanes
         axes = self.plan.order[len(self.kernel.parallel) :]
         across_lanes = self.plan.vector in axes
         starts = {
-            node: vectors.splat(code.constant(identity(node.op, node.dtype)), lanes) for node in reductions
+            node: splat(code.constant(identity(node.op, node.dtype)), lanes) for node in work.reductions
         }
         running = {node: code.variable(start) for node, start in starts.items()}
         long = code.generic or math.prod(self.kernel.reduced) > _SUM_BLOCK * (lanes if across_lanes else 1)
-        totals = {
-            node: code.variable(code.value(0, DOUBLE.times(lanes)))
-            for node in reductions
-            if long and _is_float_sum(node)
-        }
-        roots = [store.value for store in stores] + [term for node in reductions for term in _factors(node)]
+        zeros = code.value(0, DOUBLE.times(lanes))
+        totals = {node: code.variable(zeros) for node in work.reductions if long and is_float_sum(node)}
 
         for inner, box in self._sum_blocks(axes) if totals and axes else [(axes, self.box)]:
             for _ in self._loops(inner, box):
-                values = dict(zip(roots, point.evaluate(roots)))
-                for node, variable in running.items():
-                    before, terms = variable.get(), [values[term] for term in _factors(node)]
-                    if len(terms) == 2:
-                        after = apply("mad", node.dtype, [*terms, before])
-                    else:
-                        after = _combine(node, before, terms[0])
-                    variable.set(
-                        code.select(point.mask, after, before) if across_lanes and point.mask else after
-                    )
-                point.store(stores, [values[store.value] for store in stores])
+                self._visit(work, running, self.point.mask if across_lanes else None)
             for node, total in totals.items():
-                total.set(
-                    code.binary("fadd", total.get(), code.convert("fpext", running[node].get(), DOUBLE))
-                )
+                block = code.convert("fpext", running[node].get(), DOUBLE)
+                total.set(code.binary("fadd", total.get(), block))
                 running[node].set(starts[node])
 
-        for node in reductions:
+        for node in work.reductions:
             result = totals.get(node, running[node]).get()
             if across_lanes:
                 result = vectors.fold_lanes(result, partial(_combine, node))
-            point.given[node] = code.convert("fptrunc", result, register_type(node.dtype))
+            self.point.given[node] = code.convert("fptrunc", result, register_type(node.dtype))
+
+    def _visit(self, work: Pass, running: Mapping[Expr, Variable], mask: vectors.Mask) -> None:
+        """One point of a pass. Only the lanes of `mask` hold terms."""
+        code, lanes = self.code, self.plan.lanes
+        reused = {
+            node: from_memory(
+                code.load(memory_type(node.dtype).times(lanes), self._kept_address(node)), node.dtype
+            )
+            for node in work.reuses
+        }
+        values = self.point.evaluate(work.roots, reused)
+        for node, variable in running.items():
+            before, terms = variable.get(), [values[term] for term in factors(node)]
+            after = (
+                apply("mad", node.dtype, [*terms, before]) if terms[1:] else _combine(node, before, terms[0])
+            )
+            variable.set(code.select(mask, after, before) if mask else after)
+        for node in work.keeps:
+            code.store(splat(to_memory(values[node], node.dtype), lanes), self._kept_address(node))
+        self.point.store(work.stores, values)
 
     def _sum_blocks(self, axes: Sequence[int]) -> Iterator[tuple[Sequence[int], Box]]:
         """Yields inside loops that leave each lane one block of terms, and says which loops remain."""

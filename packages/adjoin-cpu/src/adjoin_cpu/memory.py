@@ -7,14 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adjoin.backend import Memory
-
-_CACHE_LINE = 64
+from adjoin_cpu.target import CACHE_LINE
 
 Block = tuple[int, NDArray[np.uint8], int]
 """An address, its bytes, and how many those are."""
 
 
-def aligned_bytes(size: int, alignment: int = _CACHE_LINE) -> Block:
+def aligned_bytes(size: int, alignment: int = CACHE_LINE) -> Block:
     """NumPy allocates, since it asks for huge pages where they help."""
     raw = np.empty(size + alignment, np.uint8)
     address = raw.ctypes.data
@@ -74,7 +73,7 @@ class Allocator:
 
     def allocate(self, size: int) -> Buffer:
         # Eight sizes to each doubling, so that similar requests share blocks.
-        capacity = -(-size & -(_CACHE_LINE if size < 1024 else 1 << (size.bit_length() - 4)))
+        capacity = -(-size & -(CACHE_LINE if size < 1024 else 1 << (size.bit_length() - 4)))
         try:
             block = self.free[capacity].pop()
             self.cached -= capacity

@@ -1,6 +1,6 @@
 """A kernel's expressions, loads and stores at one point of its grid, or at one vector of points."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -56,17 +56,17 @@ class Point:
         values = rewrite(rewrite((store.value for store in kernel.stores), approximate), _contract)
         return replace(kernel, stores=tuple(Store(s.access, v) for s, v in zip(kernel.stores, values)))
 
-    def evaluate(self, roots: Sequence[Expr]) -> list[Value]:
-        """Each is a scalar, unless it varies along the vector axis."""
-        values = dict(self.given)
-        for node in walk(roots, self.given.__contains__):
+    def evaluate(self, roots: Sequence[Expr], known: Mapping[Expr, Value] | None = None) -> dict[Expr, Value]:
+        """The values of `roots`, among others. Each is a scalar, unless it varies along the vector axis."""
+        values = {**self.given, **(known or {})}
+        for node in walk(roots, values.__contains__):
             if node not in values:
                 values[node] = self._value(node, [values[arg] for arg in node.args])
-        return [values[root] for root in roots]
+        return values
 
-    def store(self, stores: Sequence[Store], values: Sequence[Value]) -> None:
-        for store, value in zip(stores, values):
-            place, value = self.place(store.access), to_memory(value, store.value.dtype)
+    def store(self, stores: Sequence[Store], values: Mapping[Expr, Value]) -> None:
+        for access, node in stores:
+            place, value = self.place(access), to_memory(values[node], node.dtype)
             step = self._lane_step(place)
             if step == 0:
                 self.code.store(value, self.address(place))

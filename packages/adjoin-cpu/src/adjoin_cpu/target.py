@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
+CACHE_LINE = 64
+
 
 class Target(NamedTuple):
     triple: str

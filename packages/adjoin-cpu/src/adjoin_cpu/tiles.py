@@ -3,37 +3,38 @@
 Operands are reached through tables of offsets, one entry for each row, column and term. So one routine
 serves any strides over any number of axes, and a convolution needs no copy of its input. The *left* operand
 gives rows, and is broadcast from where it lies. The *right* one gives columns, and is loaded as vectors:
-from where it lies if it suits, else from packed panels.
+from where it lies if that suits, else from packed panels.
+
+Multiplying leaves the memory system idle, so meanwhile it prefetches for the next pass and the epilogue.
 """
 
-from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
 from adjoin.backend import DType
 from adjoin_cpu import vectors
-from adjoin_cpu.arithmetic import apply, cast, memory_type
-from adjoin_cpu.ir import BOOL, I64, POINTER, Function, Int, Value, module
+from adjoin_cpu.arithmetic import apply, memory_type
+from adjoin_cpu.ir import I32, I64, POINTER, VOID, Function, Int, Value, Variable, module
 from adjoin_cpu.launch import STAGING_START
-from adjoin_cpu.target import Target
+from adjoin_cpu.packing import SLACK, Axes, after, encode, entry, fill_evenly, fill_function, pack_function
+from adjoin_cpu.target import CACHE_LINE, Target
 
 TILE_ROWS = 6
-MAX_SIDE = 1088
+MAX_SIDE = 1024
 """The most rows or columns in a block."""
-MAX_DEPTH = 512
-"""The most terms added in one go."""
-SLACK = 16
-"""Tables and panels are written in whole vectors, so each is followed by this many spare entries."""
+MAX_DEPTH = 256
+"""The most terms added in one pass."""
 
-# The scratch: which columns are packed, five tables, the results, and the panels of each operand.
-_TABLE_BYTES = (max(MAX_SIDE, MAX_DEPTH) + SLACK) * 8
-RESULTS_START, RESULTS_BYTES = 64 << 10, 448 << 10
-_RIGHT_START, RIGHT_BYTES = RESULTS_START + RESULTS_BYTES, 768 << 10
-_LEFT_START = _RIGHT_START + RIGHT_BYTES
-LEFT_BYTES = STAGING_START - _LEFT_START
-
-Axes = Sequence[tuple[int, int]]
-"""The extent and the stride in bytes of each of some axes, innermost first."""
+# The scratch holds which columns are packed, then five tables, then these, with room to spare between them.
+_TABLE_BYTES = (MAX_SIDE + SLACK) * 8
+RESULTS_START = 64 << 10
+_RIGHT_START = 512 << 10
+_LEFT_START = 1152 << 10
+_URGENT_START = 1728 << 10
+WANTED_START = 1792 << 10
+"""The addresses to prefetch. More urgent ones are put in front of them."""
+MAX_WANTED = (STAGING_START - WANTED_START) // 8 - MAX_DEPTH - SLACK
+_PREFETCH = 0, 2, 1  # for reading, into the second cache, as data
 
 
 class Settings(NamedTuple):
@@ -54,8 +55,7 @@ class Settings(NamedTuple):
 
 def describe(settings: Settings, rows: Axes, columns: Axes, left: Axes, right: Axes) -> list[int]:
     """The words that the routine reads. `left` and `right` are the reduced axes."""
-    lists = [[len(axes), *(word for axis in axes for word in axis)] for axes in (rows, columns, left, right)]
-    return [*settings, *(word for words in lists for word in words)]
+    return [*settings, *(word for axes in (rows, columns, left, right) for word in encode(axes))]
 
 
 def tile_vectors(target: Target) -> int:
@@ -63,178 +63,178 @@ def tile_vectors(target: Target) -> int:
     return (target.registers - 2) // (TILE_ROWS + 1)
 
 
-def _entry(table: Value, index: Int) -> Value:
-    return table.code.read(I64, table + index * 8)
+def _prefetch(address: Value) -> None:
+    code = address.code
+    arguments = address, *(code.value(setting, I32) for setting in _PREFETCH)
+    code.do(code.declare(VOID, "llvm.prefetch.p0", *arguments).format(*arguments))
 
 
-def _fill(target: Target) -> Function:
-    """`fill(table, axes, start, count)` writes the offsets of consecutive points, and repeats the last."""
-    code = Function(POINTER, POINTER, I64, I64, name="fill")
-    table, axes, start, count = code.parameters
-    lanes, extent, stride = target.vector_bytes // 8, _entry(axes, 1), _entry(axes, 2)
-    done = code.variable(0)
-    with code.forever() as end:
-        at = done.get()
-        inner, rest = (start + at) % extent, code.variable((start + at) // extent)
-        offset = code.variable(inner * stride)
-        with code.loop(1, _entry(axes, 0)) as axis:
-            outer, size = rest.get(), _entry(axes, 2 * axis + 1)
-            offset.set(offset.get() + outer % size * _entry(axes, 2 * axis + 2))
-            rest.set(outer // size)
-        run = code.minimum(extent - inner, count - at)
-        offsets = code.variable(vectors.ramp(code, offset.get(), stride, lanes))
-        with code.loop(at, at + run, lanes) as index:
-            code.store(offsets.get(), table + index * 8)
-            offsets.set(offsets.get() + vectors.splat(stride * lanes, lanes))
-        done.set(at + run)
-        code.leave(end, (at + run).equals(count))
-    code.store(vectors.splat(code.load(I64, table + (count - 1) * 8), SLACK), table + count * 8)
-    return code
+class _Pass(NamedTuple):
+    """What the tiles of one panel need."""
+
+    results: Value
+    left: Value
+    rows: Value
+    left_terms: Value
+    right: Value
+    right_terms: Value
+    wanted: Value
+    wanted_end: Value
+    pitch: Value
+    height: Value
+    depth: Value
+    earlier: Value
+    """How many terms the results hold already."""
 
 
-def _consecutive(table: Value, index: Int, itemsize: int, lanes: int) -> Value:
-    """How many elements from `index` on, up to `lanes`, are neighbours in memory."""
-    code = table.code
-    expected = vectors.ramp(code, _entry(table, index), itemsize, lanes)
-    breaks = vectors.lane_bits(code.read(I64.times(lanes), table + index * 8).differs(expected))
-    return code.convert("zext", code.intrinsic("cttz", breaks, code.value(0, BOOL)), I64)
-
-
-def _pack(target: Target, dtype: DType) -> Function:
-    """`pack(panel, pitch, operand, columns, width, terms, depth)` writes a row for each term."""
-    code = Function(POINTER, I64, POINTER, POINTER, I64, POINTER, I64, name=f"pack_{dtype}")
-    panel, pitch, operand, columns, width, terms, depth = code.parameters
-    lanes = target.vector_bytes // dtype.wide.itemsize
-
-    def read(address: Value, mask: vectors.Mask) -> Value:
-        return cast(vectors.read(memory_type(dtype).times(lanes), address, mask), dtype, dtype.wide)
-
-    with code.loop(0, width, lanes) as left:
-        to, count = panel + left * dtype.wide.itemsize, code.minimum(width - left, lanes)
-        for scattered in code.cases(_consecutive(columns, left, dtype.itemsize, lanes) < count):
-            if not scattered:
-                for mask in vectors.partial(code, target, count, lanes):
-                    with code.loop(0, depth) as term:
-                        row = read(operand + _entry(columns, left) + _entry(terms, term), mask)
-                        code.store(row, to + term * pitch)
-                continue
-            # Transposes as many terms at once as lie side by side. What is written past them is overwritten.
-            done = code.variable(0)
-            with code.forever() as end:
-                term = done.get()
-                run, first = _consecutive(terms, term, dtype.itemsize, lanes), operand + _entry(terms, term)
-                for mask in vectors.partial(code, target, run, lanes):
-                    square = [read(first + _entry(columns, left + i), mask) for i in range(lanes)]
-                    address = to + term * pitch
-                    for row in vectors.transposed(square):
-                        code.store(row, address)
-                        address += pitch
-                done.set(term + run)
-                code.leave(end, term + run > depth - 1)
-    return code
-
-
-def _column_of_tiles(target: Target, dtype: DType, width: int) -> Function:
-    """All rows of a block, by `width` registers. Sums start from 0, so that their error does not pile up."""
-    code = Function(
-        POINTER, I64, POINTER, POINTER, I64, POINTER, POINTER, POINTER, I64, I64, name=f"tiles{width}"
-    )
-    results, pitch, left, rows, height, left_terms, right, right_terms, depth, earlier = code.parameters
-    scalar = memory_type(dtype)
+def _tiles_function(target: Target, dtype: DType, width: int) -> Function:
+    """Takes a `_Pass` of `width` registers over all rows of a block. Returns what is still `wanted`."""
+    code = Function(*[POINTER] * 8, *[I64] * 4, name=f"tiles{width}", result=POINTER)
+    given, scalar = _Pass(*code.parameters), memory_type(dtype)
     vector = scalar.times(target.vector_bytes // dtype.itemsize)
+    wanted = code.variable(given.wanted)
 
-    def tile(top: Int, count: int) -> None:
-        lines = [left + _entry(rows, top + i) for i in range(count)]
-        sums = {(i, j): code.variable(code.value(0, vector)) for i in range(count) for j in range(width)}
-        with code.loop(0, depth) as term:
-            offset, row = _entry(left_terms, term), right + _entry(right_terms, term)
+    def tile(top: Int, height: int) -> None:
+        lines = [given.left + entry(given.rows, top + i) for i in range(height)]
+        # Sums start from 0 in each pass, so that their error does not pile up.
+        sums = {(i, j): code.variable(code.value(0, vector)) for i in range(height) for j in range(width)}
+        addresses = wanted.get()
+        with code.loop(0, given.depth) as term:
+            offset, row = entry(given.left_terms, term), given.right + entry(given.right_terms, term)
+            _prefetch(code.read(POINTER, addresses + term * 8))
             factors = [code.read(vector, row + j * target.vector_bytes) for j in range(width)]
             for (i, j), total in sums.items():
-                total.set(
-                    apply("mad", dtype, [code.read(scalar, lines[i] + offset), factors[j], total.get()])
-                )
-        for adding in code.cases(earlier > 0):
+                element = code.read(scalar, lines[i] + offset)
+                total.set(apply("mad", dtype, [element, factors[j], total.get()]))
+        rest = addresses + given.depth * 8
+        wanted.set(code.select(rest < given.wanted_end, rest, given.wanted_end))
+        for adding in code.cases(given.earlier > 0):
             for (i, j), total in sums.items():
-                address, value = results + pitch * (top + i) + j * target.vector_bytes, total.get()
-                code.store(
-                    code.binary("fadd", value, code.load(vector, address)) if adding else value, address
+                address = given.results + given.pitch * (top + i) + j * target.vector_bytes
+                value = (
+                    code.binary("fadd", total.get(), code.load(vector, address)) if adding else total.get()
                 )
+                code.store(value, address)
 
-    whole = (height + 1) // TILE_ROWS * TILE_ROWS
+    # An odd last row is computed twice.
+    whole = (given.height + 1) // TILE_ROWS * TILE_ROWS
     with code.loop(0, whole, TILE_ROWS) as top:
         tile(top, TILE_ROWS)
-    with code.loop(whole, height, 2) as top:
-        tile(top, 2)
+    for height in range(2, TILE_ROWS, 2):
+        with code.when(((given.height - whole + 1) & -2).equals(height)):
+            tile(whole, height)
+    code.finish(wanted.get())
     return code
+
+
+class _Side(NamedTuple):
+    """The rows of the left operand, or the columns of the right one, in a block."""
+
+    origin: Value
+    dtype: DType
+    axes: Value
+    first: Value
+    size: Value
+    offsets: Value
+    """The table of the rows or columns."""
+    term_axes: Value
+    terms: Value
+    """The table of the terms of this pass, and of the first of the next."""
+
+
+def _want_next_pass(wanted: Variable, limit: Value, side: _Side, depth: Value, shift: Int = 0) -> None:
+    """Puts the next terms first in `wanted`, if each has cache lines of its own: hardware misses those."""
+    code, in_line = limit.code, CACHE_LINE // side.dtype.itemsize
+    with code.when(entry(side.axes, 2).equals(side.dtype.itemsize)):
+        offsets, terms, length = code.pin(side.offsets), code.pin(side.terms), depth & -8
+        origin = side.origin + (entry(terms, depth) - entry(terms, 0) + shift)
+        with code.loop(0, side.size + (in_line - 1), in_line) as index, code.when(wanted.get() > limit):
+            first = code.convert("ptrtoint", origin + entry(offsets, code.minimum(index, side.size - 1)), I64)
+            wanted.set(wanted.get() + length * -8)
+            with code.loop(0, length, 8) as term:
+                steps = code.read(I64.times(8), terms + term * 8)
+                code.store(steps + vectors.splat(first, 8), wanted.get() + term * 8)
 
 
 @cache
 def multiply_routine(target: Target, left_dtype: DType, right_dtype: DType) -> str:
-    """`multiply(description, scratch, left, top, height, right, first_column, width)`."""
-    code = Function(POINTER, POINTER, POINTER, I64, I64, POINTER, I64, I64)
-    description, scratch, left, top, height, right, first_column, width = code.parameters
+    """`multiply(description, scratch, wanted_end, left, top, height, right, first_column, width)`."""
+    code = Function(POINTER, POINTER, POINTER, POINTER, I64, I64, POINTER, I64, I64)
+    description, scratch, wanted_end, left_origin, top, height, right_origin, first, width = code.parameters
     dtype, size = right_dtype.wide, right_dtype.wide.itemsize
     lanes, widens_left = target.vector_bytes // size, left_dtype is not dtype
-    fill = _fill(target)
-    packs = {each: _pack(target, each) for each in [right_dtype] + [left_dtype] * widens_left}
-    tiles = [_column_of_tiles(target, dtype, count + 1) for count in range(tile_vectors(target))]
+    fill = fill_function()
+    packs = {each: pack_function(target, each) for each in [right_dtype] + [left_dtype] * widens_left}
+    tiles = [_tiles_function(target, dtype, count + 1) for count in range(tile_vectors(target))]
 
-    terms, most, panel, pitch, in_place, resident = (
-        _entry(description, i) for i in range(len(Settings._fields))
-    )
-    lists = [description + 8 * len(Settings._fields)]
+    head = len(Settings._fields)
+    terms, most, panel, pitch, in_place, resident = (entry(description, index) for index in range(head))
+    axes = [description + 8 * head]
     for _ in range(3):
-        lists.append(lists[-1] + (_entry(lists[-1], 0) * 16 + 8))
-    row_axes, column_axes, left_axes, right_axes = lists
-    rows, columns, left_terms, right_terms, panel_rows = (scratch + (64 + i * _TABLE_BYTES) for i in range(5))
+        axes.append(after(axes[-1]))
+    *tables, panel_rows = (scratch + (CACHE_LINE + index * _TABLE_BYTES) for index in range(5))
+    left = _Side(left_origin, left_dtype, axes[0], top, height, tables[0], axes[2], tables[2])
+    right = _Side(right_origin, right_dtype, axes[1], first, width, tables[1], axes[3], tables[3])
 
-    def fill_evenly(table: Value, step: Int, count: Int) -> None:
-        with code.loop(0, count, 8) as index:
-            code.store(vectors.ramp(code, index * step, step, 8), table + index * 8)
+    def fill_offsets(side: _Side) -> None:
+        code.call(fill, side.offsets, side.axes, side.first, side.size)
 
-    held = code.load(POINTER, scratch).equals(right) & code.load(I64, scratch + 8).equals(first_column)
+    def pack(side: _Side, to: Value, step: Value, start: Int, count: Value, depth: Value) -> None:
+        code.call(
+            packs[side.dtype], to, step, side.origin, side.offsets + start * 8, count, side.terms, depth
+        )
+
+    held = code.load(POINTER, scratch).equals(right.origin) & code.load(I64, scratch + 8).equals(first)
     must_pack = in_place.equals(0) & code.select(held, resident.equals(0), 1)
-    code.store(right, scratch)
-    code.store(first_column, scratch + 8)
-    code.call(fill, columns, column_axes, first_column, width)
-    with code.when(must_pack):
-        fill_evenly(panel_rows, panel * size, most)
+    code.store(right.origin, scratch)
+    code.store(first, scratch + 8)
+    fill_offsets(right)
     if not widens_left:
-        code.call(fill, rows, row_axes, top, height)
+        fill_offsets(left)
+    with code.when(must_pack):
+        fill_evenly(panel_rows, 0, panel * size, most)
+    fill_evenly(wanted_end, code.convert("ptrtoint", scratch, I64), 0, most)  # for when nothing is wanted
 
-    next_panel = code.variable(scratch + _RIGHT_START)
+    next_panel, wanted = code.variable(scratch + _RIGHT_START), code.variable(scratch + WANTED_START)
     with code.loop(0, terms, most) as start:
-        depth = code.minimum(terms - start, most)
-        code.call(fill, left_terms, left_axes, start, depth)
+        depth = code.value(code.minimum(terms - start, most))
+        more, elements = start + depth < terms, left.origin
+        code.call(fill, left.terms, left.term_axes, start, depth + 1)
         with code.when(must_pack | (in_place > 0)):
-            code.call(fill, right_terms, right_axes, start, depth)
+            code.call(fill, right.terms, right.term_axes, start, depth + 1)
+            with code.when(more):
+                _want_next_pass(wanted, scratch + _URGENT_START, right, depth)
         if widens_left:
-            copy, copy_pitch = scratch + _LEFT_START, ((height + lanes) // lanes) * target.vector_bytes
-            code.call(fill, rows, row_axes, top, height)
-            code.call(packs[left_dtype], copy, copy_pitch, left, rows, height, left_terms, depth)
-            fill_evenly(rows, size, height + 1)
-            fill_evenly(left_terms, copy_pitch, depth)
+            elements, step = scratch + _LEFT_START, (height + lanes) // lanes * target.vector_bytes
+            fill_offsets(left)
+            pack(left, elements, step, 0, height, depth)
+            fill_evenly(left.offsets, 0, size, height + 1)
+            fill_evenly(left.terms, 0, step, depth)
+        else:
+            # After the last pass the terms start over, for the next rows: likely this thread's next task.
+            next_rows = code.select(more, code.value(0), height * size)
+            _want_next_pass(wanted, scratch + _URGENT_START, left, depth, next_rows)
         with code.loop(0, width, panel) as column:
             count, packed = code.value(code.minimum(width - column, panel)), next_panel.get()
             with code.when(must_pack):
-                code.call(
-                    packs[right_dtype],
-                    packed,
-                    panel * size,
-                    right,
-                    columns + column * 8,
-                    count,
-                    right_terms,
-                    depth,
-                )
+                pack(right, packed, panel * size, column, count, depth)
             next_panel.set(packed + resident * depth * panel * size)
-            arguments = (
-                scratch + RESULTS_START + column * size, pitch,
-                copy if widens_left else left, rows, height, left_terms,
-                code.select(in_place > 0, right + code.load(I64, columns + column * 8), packed),
-                code.select(in_place > 0, right_terms, panel_rows), depth, start,
-            )  # fmt: skip
+            unpacked = right.origin + code.load(I64, right.offsets + column * 8)
+            arguments = _Pass(
+                results=scratch + RESULTS_START + column * size,
+                left=elements,
+                rows=left.offsets,
+                left_terms=left.terms,
+                right=code.select(in_place > 0, unpacked, packed),
+                right_terms=code.select(in_place > 0, right.terms, panel_rows),
+                wanted=wanted.get(),
+                wanted_end=wanted_end,
+                pitch=pitch,
+                height=height,
+                depth=depth,
+                earlier=code.value(start),
+            )
             for index, function in enumerate(tiles):
                 with code.when(((count - 1) // lanes).equals(index)):
-                    code.call(function, *arguments)
+                    wanted.set(code.call(function, *arguments, result=POINTER))
     return module(code, fill, *packs.values(), *tiles)
