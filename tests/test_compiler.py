@@ -75,6 +75,13 @@ def test_memory_is_reused(backend):
     assert len({step.work for step in program.steps}) == 1
 
 
+def test_the_gradient_of_a_loss_takes_the_place_of_the_logits(backend):
+    labels = aj.arange(64)
+    loss = aj.value_and_grad(lambda w, x: F.cross_entropy(x @ w, labels))
+    program = program_of(backend, loss, (12, 500), (64, 12))
+    assert program.sizes[-1] < 1.1 * 64 * 500 * 4
+
+
 def test_the_gradient_of_a_loop_over_slices_writes_each_element_once(backend):
     program = program_of(backend, aj.grad(lambda x: sum(aj.sin(row).sum() for row in x)), (40, 16))
     stored = sum(

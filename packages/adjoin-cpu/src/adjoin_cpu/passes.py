@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from adjoin.backend import REDUCTIONS, Expr, Kernel, Store, walk
+from adjoin.backend import Expr, Kernel, Store, walk
 
 _WORTH_KEEPING = 6
 """The number of ops from which a value is cheaper to load than to compute again."""
@@ -35,9 +35,7 @@ class Pass:
 
 def passes(kernel: Kernel, most_kept: int) -> list[Pass]:
     """A pass for each level of reductions. A store at every point goes into the first that can make it."""
-    level: dict[Expr, int] = {}
-    for node in kernel.nodes:
-        level[node] = max((level[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+    level = kernel.levels
     found = [
         Pass(
             [node for node in kernel.reductions if level[node] == done + 1],

@@ -63,9 +63,7 @@ def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
 
 
 def _passes(kernel: Kernel) -> list[_Pass]:
-    depth: dict[Expr, int] = {}
-    for node in kernel.nodes:
-        depth[node] = max((depth[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+    depth = kernel.levels
     passes = [_Pass([], []) for _ in range(max(depth.values()) + 1)]
     for node in kernel.reductions:
         passes[depth[node] - 1].reductions.append(node)

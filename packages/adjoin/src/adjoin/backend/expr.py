@@ -109,6 +109,14 @@ def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> l
     return list(done)
 
 
+def levels(nodes: Iterable[Expr]) -> dict[Expr, int]:
+    """For nodes in the order of `walk`, how many reductions must run one after another to give each."""
+    found: dict[Expr, int] = {}
+    for node in nodes:
+        found[node] = max((found[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+    return found
+
+
 def rewrite(roots: Iterable[Expr], rule: Callable[[Expr], Expr | None]) -> list[Expr]:
     """`roots` with `rule` applied to each node, bottom up. A rule that returns None keeps the node."""
     roots = list(roots)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from adjoin.backend.expr import REDUCTIONS, Expr, walk
+from adjoin.backend.expr import REDUCTIONS, Expr, levels, walk
 from adjoin.core.dtypes import DType
 
 ALIGNMENT = 16
@@ -42,7 +42,8 @@ class Kernel:
     first sort: its epilogue.
 
     Stored buffers overlap no other. One is loaded as well only to update it in place: then the load
-    has the store's access, feeds nothing that varies along a reduced axis, and sees the old value.
+    has the store's access and sees the old value. So that this holds for a store at every point, a backend
+    sweeps the reduced axes once for each of `levels`, and no later sweep uses the load.
 
     The order of a reduction may depend on the kernel and the target, never on the number of threads or on
     timing. Long float sums must stay accurate (add in blocks, or pairwise).
@@ -81,6 +82,11 @@ class Kernel:
                 axes = frozenset(axis for axis in axes if axis < len(self.parallel))
             found[node] = axes
         return found
+
+    @cached_property
+    def levels(self) -> dict[Expr, int]:
+        """For each expression, how many sweeps over the reduced axes must come before it is known."""
+        return levels(self.nodes)
 
     def at_every_point(self, store: Store) -> bool:
         """Whether `store` moves along the reduced axes."""

@@ -5,6 +5,7 @@ import math
 from collections.abc import Container, Mapping
 
 from adjoin.backend import ALIGNMENT, REDUCTIONS, Access, Expr, Kernel, Store, call, rewrite, walk
+from adjoin.backend.expr import levels
 from adjoin.compiler.fusion import Group, nested
 from adjoin.compiler.index import Digit, Index, number, unused, weighted_sum
 from adjoin.compiler.stages import Address, Array
@@ -32,9 +33,13 @@ def can_overwrite(group: Group, new: Array, old: Array) -> bool:
         return False
     if group.kept is None:
         return True
-    repeated = [node for node in nodes if node.op in REDUCTIONS]
-    repeated += [value for place, value in group.stores.items() if unused(place.at.digits, group.size) == ()]
-    return not any(node.op == "read" and node.attr.array is old for node in walk(repeated))
+    # No sweep over the reduced axes may read `old` after the one that stores over it.
+    level = levels(nodes)
+    sweeping = {place: x for place, x in group.stores.items() if unused(place.at.digits, group.size) == ()}
+    last = level[sweeping[Address(new, at)]] if Address(new, at) in sweeping else -1
+    terms = [arg for node in nodes if node.op in REDUCTIONS for arg in node.args] + [*sweeping.values()]
+    later = walk(term for term in terms if level[term] > last)
+    return not any(node.op == "read" and node.attr.array is old for node in later)
 
 
 class _Axes:

@@ -71,12 +71,13 @@ def compile_graph(
 
     tasks = fuse(inline(live(builder.work, kept), backend.max_buffers), backend.max_buffers)
     _settle(tasks, kept)
-    order, replaces = schedule(tasks, updates, result_arrays)
+    slack = 0 if generic else backend.arena_slack
+    order, replaces = schedule(tasks, updates, result_arrays, slack // 8)
 
     fresh = list(dict.fromkeys(root for array in result_arrays if (root := array.root[0]).slot is None))
     for slot, root in enumerate(fresh, len(specs)):
         root.slot = slot
-    arena = plan_memory(order, 0 if generic else backend.arena_slack)
+    arena = plan_memory(order, slack)
     sizes = [array.spec.nbytes for array in builder.inputs + fresh] + ([arena.size] if arena.size else [])
     program = Program(_steps(order, replaces, arena, len(sizes) - 1), tuple(sizes), generic)
     places = tuple(Result(x.spec, x.source.root[0].slot, x.source.root[1] + x.offset) for x in results)

@@ -5,7 +5,7 @@ Where two tasks would wait for each other, one of them writes to new memory and 
 """
 
 import heapq
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from adjoin.compiler.emit import can_overwrite
 from adjoin.compiler.fusion import Group, Task, copy_task
@@ -45,14 +45,32 @@ def _wishes(
     return wishes
 
 
+def _reusable(
+    task: Task, kept: Collection[Array], replaces: Mapping[Array, Array], smallest: int
+) -> Iterator[tuple[Array, Array]]:
+    """The kernel's results, each with the temporaries that it could take the place of."""
+    if not isinstance(task, Group):
+        return
+    for old in task.reads:
+        is_whole = not old.parts and (old.parent is None or old in replaces)
+        if is_whole and old not in kept and old.root[0].slot is None and old.spec.nbytes >= smallest:
+            for new in task.writes:
+                is_alike = (new.spec.dtype, new.spec.size) == (old.spec.dtype, old.spec.size)
+                is_free = not (new.parent or new.parts or new.base) and len(new.writers) == 1
+                if is_alike and is_free and can_overwrite(task, new, old):
+                    yield new, old
+
+
 def schedule(
-    tasks: Sequence[Task], updates: Mapping[Array, Array], results: Collection[Array]
+    tasks: Sequence[Task], updates: Mapping[Array, Array], results: Collection[Array], smallest: int
 ) -> tuple[list[Task], dict[Array, Array]]:
     """The tasks in order, with any copies that they need, and what each in-place array replaces.
 
-    `updates` maps inputs to their new contents. `results` must outlive the program.
+    `updates` maps inputs to their new contents. `results` must outlive the program. A temporary is written
+    over by its last reader only if it has at least `smallest` bytes.
     """
     wishes = _wishes(tasks, updates, results)
+    kept = {*results, *updates.values()}
     readers: dict[Array, list[Task]] = {}
     for task in tasks:
         for array in [*task.reads, *[array.base for array in task.writes if array.base]]:
@@ -82,11 +100,13 @@ def schedule(
         # With nothing ready, the first unfinished task has all that it needs but the right to overwrite.
         task = tasks[heapq.heappop(ready)[1]] if ready else next(t for t in unfinished if t in missing)
         del missing[task]
-        for new, old in wishes.get(task, {}).items():
-            earlier_readers = [reader for reader in readers.get(old, ()) if reader is not task]
-            if not any(reader in missing for reader in earlier_readers):
+        taken = set()
+        for new, old in [*wishes.get(task, {}).items(), *_reusable(task, kept, replaces, smallest)]:
+            others = [reader for reader in readers.get(old, ()) if reader is not task]
+            if new not in replaces and old not in taken and not any(reader in missing for reader in others):
                 new.parent, replaces[new] = (old, 0), old
-                task.after.update(dict.fromkeys(earlier_readers))
+                task.after.update(dict.fromkeys(others))
+                taken.add(old)
         for array in task.writes:
             if array.base and array not in replaces:
                 order.append(copy_task(array, array.base, "copy before assignment"))

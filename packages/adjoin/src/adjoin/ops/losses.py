@@ -1,5 +1,6 @@
 """Losses."""
 
+from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite
 from adjoin.core.tensor import Tensor, require_tensors
@@ -7,7 +8,6 @@ from adjoin.ops.activations import statistic_type
 from adjoin.ops.bounds import as_int64, check_indices
 from adjoin.ops.creation import iota
 from adjoin.ops.elementwise import exp, log, maximum, square, to_dtype, where, widened
-from adjoin.ops.gather import gather
 from adjoin.ops.reductions import shifted_exp
 from adjoin.ops.shapes import as_axis
 from adjoin.ops.views import moveaxis
@@ -22,6 +22,12 @@ def _counted(labels: Tensor, ignore_index: int, dtype: DType) -> Tensor:
     return maximum(to_dtype(labels != ignore_index, dtype).sum(), 1)
 
 
+def _is_label(logits: Tensor, labels: Tensor) -> Tensor:
+    narrow = dtypes.int32 if logits.shape[-1] < 2**31 else dtypes.int64
+    classes = iota(size=logits.shape[-1], device=logits.device)
+    return to_dtype(classes, narrow) == to_dtype(labels, narrow)[..., None]
+
+
 @Composite
 def _cross_entropy(
     logits: Tensor, labels: Tensor, *, ignore_index: int, reduction: str, dtype: DType
@@ -29,7 +35,8 @@ def _cross_entropy(
     labels, last = as_int64(labels), logits.ndim - 1
     shift, _, mass = shifted_exp(widened(logits), (last,))
     log_mass = log(mass)
-    chosen = widened(gather(logits, labels, batch=last))
+    # A sum and not a gather, so that one kernel has done all the reading and the gradient can overwrite.
+    chosen = where(_is_label(logits, labels), widened(logits), 0).sum(last)
     losses = where(labels == ignore_index, 0, (shift[..., 0] - chosen) + log_mass[..., 0])
     if reduction != "none":
         losses = losses.sum()
@@ -52,10 +59,9 @@ def _(
     g, labels = widened(g), as_int64(labels)
     if reduction == "mean":
         g = g / _counted(labels, ignore_index, g.dtype)
-    labels = labels[..., None]
     p = exp(widened(logits) - shift - log_mass)
-    errors = p - to_dtype(iota(size=logits.shape[-1], device=g.device) == labels, p.dtype)
-    return to_dtype(where(labels == ignore_index, 0, errors * g[..., None]), logits.dtype)
+    errors = p - to_dtype(_is_label(logits, labels), p.dtype)
+    return to_dtype(where(labels[..., None] == ignore_index, 0, errors * g[..., None]), logits.dtype)
 
 
 def cross_entropy(
