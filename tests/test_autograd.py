@@ -136,6 +136,22 @@ def test_grad_works_inside_no_grad():
     assert [(y.item(), y.requires_grad) for y in (value, second)] == [(12, False), (12, False)]
 
 
+def test_a_loop_of_grad_on_plain_tensors_keeps_no_history(device):
+    x, used = aj.full(1000, 8.0), []
+    for _ in range(3):
+        value, gradient = aj.value_and_grad(lambda x: (x * x).sum())(x)
+        x = x - gradient / 4
+        used.append(device.memory().used)
+    assert (x[0].item(), x.requires_grad, value.requires_grad) == (1, False, False)
+    assert used[2] <= used[1]
+
+
+def test_auxiliary_results_keep_their_history():
+    weight = leaf(3.0)
+    _, aux = aj.grad(lambda x: (x * x, x * weight), has_aux=True)(aj.asarray(2.0))
+    assert aux.backward()[weight].item() == 2
+
+
 def test_grad_leaves_the_tape_of_what_it_read():
     x = leaf(2.0)
     square = x * x

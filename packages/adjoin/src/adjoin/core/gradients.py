@@ -135,11 +135,15 @@ def value_and_grad(
         if not isinstance(value, Tensor):
             raise TypeError(f"grad: the function must return a tensor, not {type(value).__name__}")
         seed, root = _seed("grad", value, None), tape.edge(value._current())
-        found = {} if root is None else tape.backward([(root, seed)], set(edges), modes.grad, since)
+        # If nothing that was read takes gradients, a history would only grow with each step of a loop.
+        outputs = [tape.edge(tensor._current()) for tensor in nest.flatten(result)[1]]
+        keep = modes.grad and tape.reaches_back(outputs, since)
+        with using(grad=keep):
+            found = {} if root is None else tape.backward([(root, seed)], set(edges), keep, since)
         # One cotangent can reach several arguments, and each needs a handle of its own.
         gradients = [found[e].copy() if e in found else aj.zeros_like(t) for e, t in zip(edges, watched)]
         nests = nest.unflatten(structure, gradients)
-        if not modes.grad:
+        if not keep:
             result = nest.map_tensors(Tensor.detach, result)
         return result, nests[0] if isinstance(argnums, int) else tuple(nests)
 

@@ -104,7 +104,7 @@ def record(signature: "Signature", inputs: Sequence[Tensor], outputs: Sequence[T
         out._origin = entry, i
 
 
-def history(roots: Sequence[Edge], since: int = 0) -> list[Entry]:
+def history(roots: Sequence[Edge | None], since: int = 0) -> list[Entry]:
     """The entries that `roots` were made from, oldest first, leaving out those older than `since`."""
     found: dict[Entry, None] = {}
     stack: list[Edge | None] = list(roots)
@@ -114,6 +114,12 @@ def history(roots: Sequence[Edge], since: int = 0) -> list[Entry]:
             found[e[0]] = None
             stack.extend(e[0].edges)
     return sorted(found, key=lambda entry: entry.order)
+
+
+def reaches_back(roots: Sequence[Edge | None], since: int) -> bool:
+    """Whether `roots` were made from a leaf, or from an entry older than `since`."""
+    edges = itertools.chain(roots, *[entry.edges for entry in history(roots, since)])
+    return any(e[0].order < since if type(e) is tuple else e is not None for e in edges)
 
 
 def now() -> int:
