@@ -92,6 +92,7 @@ def test_distributions():
     assert_frequencies(normal, [0.02275, 0.47725, 0.34134, 0.15866])
     logits = aj.broadcast_to(aj.log(aj.asarray([1.0, 0, 3])), (COUNT, 3))
     assert_frequencies(aj.random.categorical(logits), [0.25, 0, 0.75])
+    assert_frequencies(aj.random.categorical(aj.full((COUNT, 2), 1e8)), [0.5, 0.5])
 
 
 @pytest.mark.parametrize("dtype", [aj.float16, aj.bfloat16], ids=str)
@@ -108,9 +109,12 @@ def test_randint_reaches_the_ends_of_its_dtype(low, high, dtype):
     assert {(number - low) * 2 // (high - low) for number in numbers} == {0, 1}
 
 
-def test_randint_refuses_an_empty_range_of_tensors():
+def test_randint_takes_narrow_tensors_as_bounds():
+    low, high = aj.asarray([-100, 100], dtype=aj.int8)
+    assert set(aj.random.randint(low, high, COUNT).tolist()) == set(range(-100, 100))
+    low, high = aj.asarray([5, 2], dtype=aj.uint8)
     with pytest.raises(IndexError, match="randint"):
-        aj.random.randint(aj.asarray(3), 3).item()
+        aj.random.randint(low, high).item()
 
 
 def test_attention_drops_weights(device):

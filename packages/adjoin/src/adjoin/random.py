@@ -90,7 +90,7 @@ def normal(shape: Sizes = (), *, dtype: DType | None = None, device: Where = Non
 def _randint(
     state: Tensor, low: Tensor, high: Tensor, *, shape: Shape, dtype: DType
 ) -> tuple[Tensor, Tensor]:
-    low, high = (broadcast_to(E.to_dtype(bound, dtypes.int64), shape) for bound in (low, high))
+    low, high = broadcast_to(low, shape), broadcast_to(high, shape)
     bits, span = _bits(*counters(state, shape)), E.to_dtype(high - low, dtypes.uint64)
     steps = E.where(span == 0, bits, bits % span)  # all 2**64 numbers are a span that wraps to 0
     return advanced(state), E.to_dtype(low + E.to_dtype(steps, dtypes.int64), dtype)
@@ -114,10 +114,14 @@ def randint(
             raise TypeError(f"randint: the bounds and the dtype must be integers, not {kind}")
     if not given and not dtype.limits[0] <= numbers[0] < numbers[1] <= dtype.limits[1] + 1:
         raise ValueError(f"randint: from {low} up to {high} is empty, or does not fit {dtype}")
+    if broadcast("randint", shape, *[bound.shape for bound in given]) != shape:
+        raise ValueError(f"randint: bounds of shapes {[bound.shape for bound in given]} exceed shape {shape}")
     where = find_device(device or (given[0].device if given else None))
     # The arithmetic wraps around, so int64 can hold any bound.
     start, stop = (
-        bound if isinstance(bound, Tensor) else full((), (int(bound) + 2**63) % 2**64 - 2**63, device=where)
+        E.to_dtype(bound, dtypes.int64)
+        if isinstance(bound, Tensor)
+        else full((), (int(bound) + 2**63) % 2**64 - 2**63, device=where)
         for bound in (low, high)
     )
     if given:
@@ -152,7 +156,8 @@ def permutation(n: int, *, device: Where = None) -> Tensor:
 def _categorical(state: Tensor, logits: Tensor, *, axis: int) -> tuple[Tensor, Tensor]:
     # Half a step keeps the uniform number off 0 and 1, where the Gumbel noise would be infinite.
     noise = -E.log(-E.log(_unit(*counters(state, logits.shape), 23) + 2.0**-24))
-    return advanced(state), (logits + noise).argmax(axis)
+    leads = E.widened(logits) - logits.max(axis, keepdims=True)  # large logits would swallow the noise
+    return advanced(state), (leads + noise).argmax(axis)
 
 
 def categorical(logits: Tensor, *, axis: int = -1) -> Tensor:
