@@ -227,6 +227,9 @@ class Signature:
         self.device: Device = inputs[0].device if inputs else attrs["device"]
         if any(spec.device is not self.device for spec in inputs):
             raise mixed_devices(op.label(attrs), inputs)
+        for name, value in attrs.items():
+            if isinstance(value, Tensor):
+                raise TypeError(f"{op.label(attrs)}: {name} must be a Python number, not a tensor")
         self.outputs = [spec.plain() for spec in op.infer(inputs, attrs, self.device)]
         for spec in self.outputs:
             if spec.dtype not in spec.device.backend.dtypes:

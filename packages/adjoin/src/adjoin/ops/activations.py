@@ -8,6 +8,7 @@ from adjoin.core.dtypes import DType
 from adjoin.core.modes import modes
 from adjoin.core.op import Composite
 from adjoin.core.tensor import Tensor, require_tensors
+from adjoin.ops.creation import as_number
 from adjoin.ops.elementwise import erf, exp, log, maximum, real, sigmoid, to_dtype, where, widened
 from adjoin.ops.kernel import builtin
 from adjoin.ops.philox import advanced, counters, draw, philox
@@ -109,6 +110,7 @@ def _dropout(x: Any, survives: Any, p: float) -> Any:
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     """In training, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`."""
     statistic_type("dropout", x)
+    p = as_number("dropout", p)
     if not 0 <= p <= 1:
         raise ValueError(f"dropout: the probability must lie between 0 and 1, not {p}")
     if not training or p == 0:

@@ -133,7 +133,7 @@ acosh = _math("acosh", "The inverse hyperbolic cosine of `x`.", lambda t, out, x
 atanh = _math("atanh", "The inverse hyperbolic tangent of `x`.", lambda t, out, x: t / ((1 - x) * (1 + x)))
 atan2 = _math(
     "atan2", "The angle of the point with height `x` and abscissa `y`.",
-    lambda t, out, x, y: (t * _over(y, x * x + y * y), -t * _over(x, x * x + y * y)),
+    lambda t, out, x, y: tuple(t * _over(_over(z, hypot(x, y)), hypot(x, y)) for z in (y, -x)),
 )  # fmt: skip
 hypot: Elementwise = _math(
     "hypot", "The length of the vector of `x` and `y`.",

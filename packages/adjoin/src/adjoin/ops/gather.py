@@ -120,6 +120,8 @@ def dynamic_slice(x: Tensor, start: Tensor | int, size: int, /, *, axis: int = 0
     axis = as_axis("dynamic_slice", axis, x.ndim)
     if not 0 <= size <= x.shape[axis] or (isinstance(start, Tensor) and start.ndim):
         raise ValueError(f"dynamic_slice: needs a 0-d start and a size that fits axis {axis} of {x.shape}")
+    if isinstance(start, Tensor) and start.dtype.is_integer:
+        start = as_int64(start)
     index = iota(size=size, device=x.device) + start
     check_indices("dynamic_slice", index, x.shape[axis], from_end=False)
     return _take(x, index, axis=axis)

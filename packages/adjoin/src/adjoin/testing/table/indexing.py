@@ -21,7 +21,7 @@ def setitem(x: Any, key: Any, value: Any) -> Any:
 
 
 def _dynamic_slice(x: Array, start: Any, size: int, axis: int = 0) -> Array:
-    return np.take(x, np.arange(start, start + size), axis)
+    return np.take(x, int(start) + np.arange(size), axis)
 
 
 def _embedding(positions: Array, weight: Array, padding_idx: int | None = None) -> Any:
@@ -131,7 +131,7 @@ ROWS = [
     Row(
         aj.dynamic_slice,
         _dynamic_slice,
-        [sample(_BLOCK, indices(high=3), 3, axis=1), sample(_BLOCK, 2, 2)],
+        [sample(_BLOCK, indices(high=3, dtype=aj.uint64), 3, axis=1), sample(_BLOCK, 2, 2)],
         [sample(_BLOCK, 1, 0)],
         EACH_SIZE,
         "exact",
