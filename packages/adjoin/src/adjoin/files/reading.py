@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from adjoin.core.device import Device
 from adjoin.core.device import device as find_device
+from adjoin.core.dtypes import from_numpy
 from adjoin.core.tensor import Tensor
 from adjoin.files.structure import CODES, METADATA, check_version, put_together
 from adjoin.ops.host import asarray
@@ -47,7 +49,7 @@ def _read(path: Path, device: Device, shard: bool) -> Any:
         return _safetensors(path, device)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         # Mapping it checks the header's shape against the file's size before anything is allocated.
-        return asarray(np.load(path, mmap_mode="r", allow_pickle=False), device=device)
+        return _tensor(np.load(path, mmap_mode="r", allow_pickle=False), device)
     if start.startswith(b"PK"):
         return _npz(path, device)
     if start.startswith(b"{") and path.suffix == ".json" and not shard:
@@ -56,6 +58,10 @@ def _read(path: Path, device: Device, shard: bool) -> Any:
         if start.startswith(signatures):
             raise ValueError(reason)
     raise ValueError(f"it is not safetensors, .npy or .npz; it starts {start!r}" if start else "it is empty")
+
+
+def _tensor(array: NDArray[Any], device: Device) -> Tensor:
+    return asarray(array, dtype=from_numpy(array.dtype), device=device)
 
 
 def _safetensors(path: Path, device: Device) -> Any:
@@ -73,7 +79,7 @@ def _safetensors(path: Path, device: Device) -> Any:
         for name, entry in header.items():
             if entry["dtype"] not in CODES.values():
                 raise ValueError(f"{name!r} is of dtype {entry['dtype']}, which adjoin does not have")
-            tensors[name] = asarray(reader.get_tensor(name), device=device)
+            tensors[name] = _tensor(reader.get_tensor(name), device)
     return put_together(tensors, metadata)
 
 
@@ -89,7 +95,7 @@ def _npz(path: Path, device: Device) -> dict[str, Tensor]:
                 )
             with archive.open(name) as member:
                 array = np.lib.format.read_array(member, allow_pickle=False)
-            tensors[name.removesuffix(".npy")] = asarray(array, device=device)
+            tensors[name.removesuffix(".npy")] = _tensor(array, device)
     return tensors
 
 
