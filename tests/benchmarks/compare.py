@@ -2,6 +2,7 @@
 
 Every mode runs in a process of its own. Rounds alternate between them and the best round counts, because
 a busy machine only ever adds time. Caches start empty, so the first step includes all compiling.
+Keep the machine otherwise idle: PyTorch's threads can be 100 times slower when they must share their cores.
 """
 
 import importlib.util
