@@ -1,6 +1,5 @@
 """Finding devices, the default device, `meta`, and moves. The reference backend is the second device."""
 
-import os
 import subprocess
 import sys
 import threading
@@ -56,9 +55,7 @@ def test_a_new_thread_takes_its_default_from_the_environment(other, monkeypatch,
 
 def test_importing_loads_no_backend_and_starts_no_thread():
     code = "import sys, threading, adjoin, adjoin.testing; print(threading.active_count(), *sys.modules)"
-    threads, *modules = subprocess.check_output(
-        [sys.executable, "-c", code], env=os.environ, text=True
-    ).split()
+    threads, *modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert threads == "1"
     assert not {"adjoin_cpu", "adjoin_cuda", "llvmlite", "cupy", "pytest"} & set(modules)
 

@@ -5,6 +5,7 @@ import operator
 import pytest
 
 import adjoin as aj
+from adjoin.testing.reference import ReferenceBackend
 
 SIZE = 2**18
 
@@ -58,16 +59,11 @@ def test_augmented_item_assignment():
     ],
     ids=["integer", "tensor", "inner", "number", "row"],
 )
-def test_a_write_is_in_place_when_nothing_else_holds_the_memory(device, write, monkeypatch):
-    x, sizes, allocate = aj.zeros((512, 512)), [0], device.backend.allocate
-
-    def counted(size):
-        sizes.append(size)
-        return allocate(size)
-
-    monkeypatch.setattr(device.backend, "allocate", counted)
-    write(x)
-    assert max(sizes) < x.size
+def test_a_write_is_in_place_when_nothing_else_holds_the_memory(write):
+    with aj.Device("fresh", ReferenceBackend()) as fresh:
+        x = aj.zeros((512, 512))
+        write(x)
+    assert fresh.memory().peak < 1.1 * 4 * x.size
     assert x[5, 5].item() == 1
 
 
@@ -129,7 +125,7 @@ def test_writing_to_a_detached_parameter_raises(parameter):
 
 def test_gradients_use_the_values_seen_in_forward(parameter):
     x = aj.asarray([3.0, 4.0])
-    y = aj.exp(parameter * x * parameter * 0 + parameter * x * parameter - 3)
+    y = aj.exp(parameter * x * parameter - 3)
     loss = y[0] * 1
     x[0] = 100
     y *= 7

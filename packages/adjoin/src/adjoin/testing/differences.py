@@ -12,7 +12,8 @@ Terms = Callable[[Sequence[Array]], Array]
 """A scalar function, given as the terms of a sum: those that a step leaves alone then cancel exactly."""
 
 _ALL_UP_TO = 48
-_PROBES = 6
+_PROBES, _PROBED_UP_TO = 6, 2**18
+"""Each probe costs two evaluations of the whole function."""
 
 
 def slope(function: Terms, directions: Sequence[Array | float], step: float) -> Terms:
@@ -29,27 +30,26 @@ def assert_gradient(
 ) -> None:
     """Checks the gradient for `arrays[position]`, where each term's difference by `step` is good to `noise`.
 
-    A large one is checked at its ends, at random places, and along a direction that takes in every element.
+    A large one is checked at a few places, and along a direction that takes in every element.
     """
     x, rng = arrays[position], np.random.default_rng(position)
     if gradient.shape != x.shape:
         raise AssertionError(f"operand {position} has shape {x.shape}, but its gradient {gradient.shape}")
-    got = precise(gradient.numpy()).ravel()
-    bound = tolerance(gradient.dtype, "overall") * np.abs(got).max(initial=0)
+    got, relative = precise(gradient.numpy()).ravel(), tolerance(gradient.dtype, "overall")
 
-    def check(direction: Array, where: str) -> None:
+    def check(direction: Array, scale: float, where: str) -> None:
         directions = [direction.reshape(x.shape) if i == position else 0.0 for i in range(len(arrays))]
         terms = slope(function, directions, step)(arrays)
-        # With random signs, the elements' errors add up as a Euclidean norm.
-        allowed = bound * math.sqrt(np.count_nonzero(direction)) + noise * np.count_nonzero(terms)
         actual, expected = (got * direction).sum(), terms.sum()
+        allowed = relative * scale + noise * np.count_nonzero(terms)
         if not abs(actual - expected) <= allowed < math.inf:
             raise AssertionError(
                 f"the gradient for operand {position} is {actual} {where}, not {expected} ± {allowed:.2g}"
             )
 
-    everywhere = x.size <= _ALL_UP_TO
-    for place in range(x.size) if everywhere else [0, x.size - 1, *rng.choice(x.size, _PROBES)]:
-        check(np.eye(1, x.size, place)[0], f"at element {place}")
-    if not everywhere:
-        check(rng.choice([-1.0, 1.0], x.size), "along a random direction")
+    if x.size <= _PROBED_UP_TO:
+        for place in range(x.size) if x.size <= _ALL_UP_TO else [0, x.size - 1, *rng.choice(x.size, _PROBES)]:
+            check(np.eye(1, x.size, place)[0], np.abs(got).max(), f"at element {place}")
+    if x.size > _ALL_UP_TO:
+        # With random signs, the norm of the errors is the standard deviation of their sum. Allow three.
+        check(rng.choice([-1.0, 1.0], x.size), 3 * float(np.linalg.norm(got)), "along a random direction")

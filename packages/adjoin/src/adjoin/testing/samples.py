@@ -14,6 +14,8 @@ from adjoin.testing.accuracy import Accuracy, Array, precise
 
 HALVES = aj.float16, aj.bfloat16
 FLOATS = *HALVES, aj.float32, aj.float64
+TRAINING = aj.float32, aj.bfloat16
+"""The types that fast paths are most often for."""
 INTEGERS = tuple(dtype for dtype in ALL if dtype.is_integer)
 NUMBERS = *INTEGERS, *FLOATS
 EACH_SIZE = aj.bool, aj.int16, aj.bfloat16, aj.float32, aj.int64
@@ -99,6 +101,8 @@ class Sample:
     strided: bool = False
     """Whether it is run in every layout, as a row's first sample always is."""
     compiles: bool = True
+    large: bool = False
+    """Whether it is of a size for vendor libraries, and too large for the reference backend."""
 
     def on(self, *dtypes: DType) -> "Sample":
         return self.but(dtypes=dtypes)

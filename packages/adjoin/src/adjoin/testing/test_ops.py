@@ -11,6 +11,7 @@ from adjoin.core.dtypes import from_numpy
 from adjoin.testing import layouts
 from adjoin.testing.accuracy import Array, assert_close, precise
 from adjoin.testing.differences import Terms, assert_gradient, slope
+from adjoin.testing.reference import ReferenceBackend
 from adjoin.testing.samples import Case
 from adjoin.testing.table import ROWS
 
@@ -43,6 +44,8 @@ def _tensors(case: Case, arrays: Sequence[Array], layout: Layout = aj.asarray) -
     needed |= {from_numpy(array.dtype) for array in arrays}
     if missing := needed - {None, *device.backend.dtypes}:
         pytest.skip(f"{device} has no {missing.pop()}")
+    if case.sample.large and isinstance(device.backend, ReferenceBackend):
+        pytest.skip("the reference evaluates whole grids at once")
     return [layout(array) for array in arrays]
 
 
@@ -153,7 +156,10 @@ def test_layouts(case: Case, layout: Layout) -> None:
 
 @_each(case for row in ROWS for case in row.cases(empty=True))
 def test_empty(case: Case) -> None:
-    _check_gradients(case) if _differentiable(case) else test_values(case)
+    if _differentiable(case):
+        _check_gradients(case)
+    else:
+        test_values(case)
 
 
 @_each(case for case in _THOROUGH if case.sample.compiles and (case.sample.smooth or case.row.order > 1))
@@ -182,7 +188,7 @@ def test_compiled(case: Case) -> None:
     assert compiled.traces == 1
 
 
-@_each(case for case in _THOROUGH if case.sample.compiles)
+@_each(case for case in _THOROUGH if case.sample.compiles and not case.sample.large)
 def test_meta_device(case: Case) -> None:
     arrays = case.arrays()
     with aj.device("meta"):

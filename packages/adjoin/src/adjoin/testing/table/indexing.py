@@ -7,7 +7,18 @@ import numpy as np
 import adjoin as aj
 from adjoin.ops.gather import embedding
 from adjoin.testing.accuracy import Array
-from adjoin.testing.samples import EACH_SIZE, Row, corner, flags, given, indices, numbers, sample
+from adjoin.testing.samples import (
+    EACH_SIZE,
+    Data,
+    Row,
+    Sample,
+    corner,
+    flags,
+    given,
+    indices,
+    numbers,
+    sample,
+)
 
 
 def getitem(x: Any, key: Any) -> Any:
@@ -52,11 +63,11 @@ _ADVANCED_KEYS: list[Any] = [
 _MASKS: list[Any] = [flags(4, 5, 6), (_AT[1:], flags(5)), (..., flags(5, 6))]
 
 
-def _assigned(key: Any) -> Any:
+def _assigned(key: Any) -> Sample:
     """A sample that assigns as many values as `key` selects."""
     plain = key if isinstance(key, tuple) else (key,)
     rng = np.random.default_rng(0)
-    selected = np.empty((4, 5, 6))[tuple(k.make(rng, k.dtype) if hasattr(k, "make") else k for k in plain)]
+    selected = np.empty((4, 5, 6))[tuple(k.make(rng, aj.int64) if isinstance(k, Data) else k for k in plain)]
     return sample(_BLOCK, key, numbers(*selected.shape))
 
 

@@ -9,10 +9,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 import adjoin as aj
 from adjoin.ops import activations, losses, normalization, pooling, resizing
 from adjoin.testing.accuracy import Array
-from adjoin.testing.samples import Row, corner, distinct, given, indices, numbers, positive, sample
+from adjoin.testing.samples import TRAINING, Row, corner, distinct, given, indices, numbers, positive, sample
 from adjoin.testing.table.reductions import logsumexp
-
-_FAST = aj.float32, aj.bfloat16
 
 
 def _log_softmax(x: Array, axis: int = -1) -> Any:
@@ -20,7 +18,9 @@ def _log_softmax(x: Array, axis: int = -1) -> Any:
 
 
 def softmax(x: Array, axis: int = -1) -> Any:
-    return np.exp(_log_softmax(x, axis))
+    lowest = np.finfo(x.dtype).min
+    powers = np.exp(x - x.max(axis, keepdims=True, initial=lowest))
+    return powers / np.maximum(powers.sum(axis, keepdims=True), 1)  # below 1 only if all are `-inf`
 
 
 def _last(shape: Any) -> tuple[int, ...]:
@@ -123,7 +123,7 @@ def _mse_loss(x: Array, target: Array, reduction: str = "mean") -> Any:
 
 _LOGITS = [
     sample(numbers(3, 13)),
-    sample(numbers(3, 4099)).on(*_FAST).but(strided=True),
+    sample(numbers(3, 4099)).on(*TRAINING).but(strided=True),
     sample(numbers(2, 35, 33), axis=1),
     sample(numbers(2, 70_001)),
     corner(given([[-np.inf, 0, 1], [-np.inf] * 3, [90, 90, -90], [np.nan, 0, 1]])),
@@ -146,7 +146,7 @@ ROWS = [
         [
             sample(numbers(2, 3, 11), 11, numbers(11), numbers(11)),
             sample(numbers(3, 4099), [4099]).but(strided=True),
-            sample(numbers(1030, 128), 128, numbers(128), numbers(128)).on(*_FAST),
+            sample(numbers(1030, 128), 128, numbers(128), numbers(128)).on(*TRAINING),
             sample(numbers(2, 3, 4), (3, 4), numbers(3, 4), eps=0.5),
         ],
         [sample(numbers(0, 5), 5, numbers(5), numbers(5))],
@@ -164,7 +164,9 @@ ROWS = [
         _batch_norm,
         [
             sample(numbers(4, 3, 2, 3), None, None, _CHANNEL, _CHANNEL, training=True),
-            sample(numbers(32, 16, 28, 28), None, None, numbers(16), numbers(16), training=True).on(*_FAST),
+            sample(numbers(32, 16, 28, 28), None, None, numbers(16), numbers(16), training=True).on(
+                *TRAINING
+            ),
             sample(numbers(67, 3), None, None, training=True),
             sample(_IMAGES, _CHANNEL, positive(3), _CHANNEL, _CHANNEL),
             corner(_IMAGES, _CHANNEL, positive(3), training=True, momentum=0.3),
@@ -184,7 +186,7 @@ ROWS = [
         [
             sample(_IMAGES, (9, 4), mode="bilinear"),
             sample(_IMAGES, (1, 11), mode="bilinear", align_corners=True),
-            sample(numbers(2, 16, 5, 5), scale_factor=2).on(*_FAST),
+            sample(numbers(2, 16, 5, 5), scale_factor=2).on(*TRAINING),
             sample(_IMAGES, (3, 8)),
         ],
         [sample(_NO_IMAGES, scale_factor=2)],
@@ -209,8 +211,8 @@ ROWS = [
         _cross_entropy,
         [
             sample(numbers(5, 11), indices(5, high=4), ignore_index=2),
-            sample(numbers(3, 4099), indices(3, high=4099), reduction="none").on(*_FAST).but(strided=True),
-            sample(numbers(1031, 10), indices(1031, high=10, dtype=aj.uint8)).on(*_FAST),
+            sample(numbers(3, 4099), indices(3, high=4099), reduction="none").on(*TRAINING).but(strided=True),
+            sample(numbers(1031, 10), indices(1031, high=10, dtype=aj.uint8)).on(*TRAINING),
             sample(numbers(2, 5, 3), indices(2, 3, high=5), reduction="sum", axis=1),
             sample(numbers(5), indices(high=5)),
             sample(numbers(2, 3), given([-100, -100], aj.int32)),

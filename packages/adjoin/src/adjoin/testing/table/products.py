@@ -11,11 +11,9 @@ from adjoin.ops.convolution import conv2d, conv_transpose2d
 from adjoin.ops.products import linear
 from adjoin.ops.recurrent import gru, lstm, rnn
 from adjoin.testing.accuracy import Array
-from adjoin.testing.samples import FLOATS, HALVES, Row, Sample, flags, numbers, positive, sample
+from adjoin.testing.samples import FLOATS, HALVES, TRAINING, Row, Sample, flags, numbers, positive, sample
 from adjoin.testing.table.elementwise import sigmoid
 from adjoin.testing.table.neural import softmax
-
-_FAST = aj.float32, aj.bfloat16
 
 
 def _linear(x: Array, weight: Array, bias: Any = 0) -> Any:
@@ -124,15 +122,16 @@ ROWS = [
         [
             sample(numbers(2, 3, 5), numbers(2, 5, 4)),
             sample(numbers(131, 259), numbers(259, 197)).on(*FLOATS).but(strided=True),
-            sample(numbers(3, 64, 32), numbers(3, 32, 128)).on(*_FAST),
+            sample(numbers(3, 64, 32), numbers(3, 32, 128)).on(*TRAINING),
             sample(numbers(5, 4099), numbers(4099, 3)),
-            sample(numbers(8, 16384), numbers(16384, 24)).on(*_FAST),
+            sample(numbers(8, 16384), numbers(16384, 24)).on(*TRAINING),
             sample(numbers(2, 1, 3, 5), numbers(4, 5, 2)),
             sample(numbers(2, 3, 5), numbers(5, 4)),
             sample(numbers(67, 35), numbers(35)),
             sample(numbers(35), numbers(2, 35, 3)),
             sample(positive(4099), positive(4099)),
             sample(numbers(5, 1), numbers(1, 7)),
+            sample(numbers(2, 648, 520), numbers(2, 520, 808)).on(*TRAINING).but(large=True),
         ],
         [
             sample(numbers(3, 0), numbers(0, 4)),
@@ -147,8 +146,9 @@ ROWS = [
         _linear,
         [
             sample(numbers(2, 3, 5), numbers(4, 5), numbers(4)),
-            sample(numbers(130, 72), numbers(200, 72), numbers(200)).on(*_FAST),
+            sample(numbers(130, 72), numbers(200, 72), numbers(200)).on(*TRAINING),
             sample(numbers(35), numbers(10, 35)),
+            sample(numbers(649, 1024), numbers(816, 1024), numbers(816)).on(*TRAINING).but(large=True),
         ],
         [sample(numbers(0, 5), numbers(4, 5), numbers(4)), sample(numbers(3, 0), numbers(4, 0), numbers(4))],
         order=2,
@@ -160,10 +160,10 @@ ROWS = [
             sample(numbers(2, 3, 6, 5), numbers(4, 3, 3, 2), numbers(4), stride=(2, 1), padding=1),
             sample(numbers(2, 16, 13, 13), numbers(32, 16, 3, 3), padding=1).on(aj.float32, *HALVES),
             sample(numbers(2, 3, 17, 18), numbers(16, 3, 7, 7), stride=2, padding=3).on(aj.bfloat16),
-            sample(numbers(3, 1, 12, 12), numbers(8, 1, 3, 3), numbers(8)).on(*_FAST),
-            sample(numbers(2, 24, 8, 8), numbers(40, 24, 1, 1), stride=2).on(*_FAST),
+            sample(numbers(3, 1, 12, 12), numbers(8, 1, 3, 3), numbers(8)).on(*TRAINING),
+            sample(numbers(2, 24, 8, 8), numbers(40, 24, 1, 1), stride=2).on(*TRAINING),
             sample(numbers(2, 4, 9, 8), numbers(6, 2, 2, 3), dilation=(3, 2), stride=(1, 3), groups=2),
-            sample(numbers(2, 8, 7, 7), numbers(8, 1, 3, 3), padding=(3, 0), groups=8).on(*_FAST),
+            sample(numbers(2, 8, 7, 7), numbers(8, 1, 3, 3), padding=(3, 0), groups=8).on(*TRAINING),
             sample(numbers(2, 5, 6), numbers(3, 2, 4, 3), padding="same"),
         ],
         [sample(numbers(0, 3, 5, 5), numbers(4, 3, 3, 3), numbers(4), padding="valid")],
@@ -178,10 +178,11 @@ ROWS = [
             _heads((1, 2), 131, 193, 64).on(aj.bfloat16).but(strided=True),
             _heads((2, 1), 33, 100, 64, flags(33, 100, chance=0.03)).on(aj.float16),
             _heads((1, 1), 128, 256, 256, is_causal=True).on(aj.bfloat16),
-            _heads((2,), 7, 5, 8, numbers(7, 5), scale=0.7).on(*_FAST),
+            _heads((2,), 7, 5, 8, numbers(7, 5), scale=0.7).on(*TRAINING),
             sample(numbers(2, 2, 2, 6, 3), numbers(2, 1, 4, 3), numbers(4, 5), is_causal=True),
+            _heads((2, 4), 1024, 1024, 64, is_causal=True).on(aj.bfloat16).but(large=True),
         ],
-        [_heads((0, 2), 3, 5, 8), _heads((2,), 0, 5, 8), _heads((2,), 3, 0, 8).on(*_FAST)],
+        [_heads((0, 2), 3, 5, 8), _heads((2,), 0, 5, 8), _heads((2,), 3, 0, 8).on(*TRAINING)],
         order=2,
     ),
     Row(lstm, _lstm, [_steps(3, 2, 3), _steps(1, 2, 3), _steps(6, 17, 32)], [_steps(2, 0, 3)], order=2),
@@ -192,7 +193,7 @@ ROWS = [
         _conv_transpose2d,
         [
             sample(numbers(2, 4, 3, 4), numbers(4, 3, 3, 2), numbers(6), 3, 1, 2, groups=2),
-            sample(numbers(2, 32, 7, 7), numbers(32, 16, 2, 2), stride=2).on(*_FAST),
+            sample(numbers(2, 32, 7, 7), numbers(32, 16, 2, 2), stride=2).on(*TRAINING),
         ],
         [sample(numbers(0, 2, 3, 3), numbers(2, 3, 2, 2))],
     ),
