@@ -6,11 +6,11 @@ from typing import Any
 from adjoin.core.op import Product
 from adjoin.core.tensor import Tensor
 from adjoin.ops.elementwise import to_dtype
-from adjoin.ops.joining import pad, place
+from adjoin.ops.joining import pad
 from adjoin.ops.products import contract, layer_operands
 from adjoin.ops.shapes import as_pair
 from adjoin.ops.views import contiguous, flip
-from adjoin.ops.windows import Pair, channels_first, channels_last, check_images, margins, patches
+from adjoin.ops.windows import Pair, channels_first, channels_last, check_images, margins, patches, unpatch
 
 
 def _grouped_patches(x: Tensor, size: Sequence[int], stride: Pair, dilation: Pair, groups: int) -> Tensor:
@@ -24,8 +24,8 @@ def _grouped_patches(x: Tensor, size: Sequence[int], stride: Pair, dilation: Pai
 def _correlate(x: Tensor, filters: Tensor, stride: Pair, dilation: Pair) -> Tensor:
     """Padded images `(N, H, W, C)` with `filters (groups, out, kh, kw, C / groups)`, channels first."""
     groups, out, *size, _ = filters.shape
-    # With the output channels innermost, a product can read the filters as they lie.
-    filters = contiguous(filters.permute(0, 2, 3, 4, 1)).permute(0, 4, 1, 2, 3)
+    # With all output channels innermost, as in the result, the filters can be read as they lie.
+    filters = contiguous(filters.permute(2, 3, 4, 0, 1)).permute(3, 4, 0, 1, 2)
     y = contract(
         _grouped_patches(x, size, stride, dilation, groups), filters[None, None, None], axes=(5, 6, 7)
     )
@@ -46,16 +46,20 @@ def _conv2d(x: Tensor, weight: Tensor, *, stride: Pair, padding: Pair, dilation:
 def _conv2d_input_grad(
     g: Tensor, weight: Tensor, *, size: Pair, stride: Pair, padding: Pair, dilation: Pair, groups: int
 ) -> Tensor:
-    # Spread the gradient out by the stride, and correlate it with the mirrored filters.
-    reach = [(k - 1) * d for k, d in zip(weight.shape[2:], dilation)]
-    height, width = (n + r for n, r in zip(size, reach))
-    (top, left), (batch, channels) = padding, g.shape[:2]
-    region = (0, 1), (reach[0], stride[0]), (reach[1], stride[1]), (0, 1)
-    spread = place(
-        channels_last(g), shape=(batch, height + 2 * top, width + 2 * left, channels), regions=(region,)
-    )
-    filters = flip(_by_group(weight, groups), axis=(3, 4)).permute(0, 2, 3, 4, 1)
-    return _correlate(spread[:, top : top + height, left : left + width], filters, (1, 1), dilation)
+    (height, width), (top, left), by_group = size, padding, _by_group(weight, groups)
+    if stride == (1, 1):  # correlate the gradient with the mirrored filters
+        reach = [(k - 1) * d for k, d in zip(weight.shape[2:], dilation)]
+        spread = pad(channels_last(g), margins((reach[0], reach[1])))
+        spread = spread[:, top : top + height + reach[0], left : left + width + reach[1]]
+        return _correlate(spread, flip(by_group, axis=(3, 4)).permute(0, 2, 3, 4, 1), stride, dilation)
+    # With a stride that would mostly multiply zeros. Find each window's gradient, and add the windows up.
+    batch, out, rows, columns = g.shape
+    g = channels_last(g).reshape(batch, rows, columns, 1, 1, groups, 1, out // groups)
+    windows = contract(g, by_group.permute(3, 4, 0, 2, 1)[None, None, None], axes=(7,))
+    windows = windows.reshape(*windows.shape[:5], groups * weight.shape[1]).permute(0, 1, 3, 2, 4, 5)
+    padded = unpatch(windows, (height + 2 * top, width + 2 * left), stride, dilation)
+    inside = padded[:, top : top + height, left : left + width]
+    return channels_first(contiguous(to_dtype(inside, weight.dtype)))
 
 
 @Product
