@@ -158,7 +158,8 @@ class Nest:
             node: splat(code.constant(identity(node.op, node.dtype)), lanes) for node in work.reductions
         }
         running = {node: code.variable(start) for node, start in starts.items()}
-        long = code.generic or math.prod(self.kernel.reduced) > _SUM_BLOCK * (lanes if across_lanes else 1)
+        long = math.prod(self.kernel.reduced) > _SUM_BLOCK * (lanes if across_lanes else 1)
+        long |= code.generic and len(axes) == 1  # a lone axis may be the batch: one kernel for all sizes
         zeros = code.value(0, DOUBLE.times(lanes))
         totals = {node: code.variable(zeros) for node in work.reductions if long and is_float_sum(node)}
 
@@ -200,7 +201,7 @@ class Nest:
         """Yields inside loops that leave each lane one block of terms, and says which loops remain."""
         code, lanes = self.code, self.plan.lanes
         cut, steps = len(axes) - 1, 1
-        while cut and not code.generic:
+        while cut:
             extent = self.kernel.shape[axes[cut]]
             inside = steps * (round_up(extent, lanes) // lanes if axes[cut] == self.plan.vector else extent)
             if inside > _SUM_BLOCK:
@@ -208,9 +209,10 @@ class Nest:
             cut, steps = cut - 1, inside
         axis, box = axes[cut], list(self.box)
         size, end = _SUM_BLOCK // steps * (lanes if axis == self.plan.vector else 1), self.box[axis][1]
+        step = code.number(size)
         for _ in self._loops(axes[:cut], self.box):
-            with code.loop(0, end, size) as begin:
-                stop: Int = begin + size
+            with code.loop(0, end, step) as begin:
+                stop: Int = begin + step
                 box[axis] = (
                     begin,
                     stop if isinstance(end, int) and end % size == 0 else code.minimum(stop, end),
