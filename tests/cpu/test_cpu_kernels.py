@@ -246,11 +246,16 @@ def test_matches_the_reference(cpu, case):
     cpu.check(*case[0](*case[1:]), tolerance=1e-6)
 
 
+@pytest.fixture(scope="module")
+def one_and_many():
+    return CpuBackend(threads=1), CpuBackend(threads=13)
+
+
 @every_case
-def test_results_do_not_depend_on_threads(host, case):
+def test_results_do_not_depend_on_threads(host, one_and_many, case):
     work, arrays = case[0](*case[1:])
-    one, five = (host.run(work, arrays, CpuBackend(threads=threads)) for threads in (1, 5))
-    assert [array.tobytes() for array in one] == [array.tobytes() for array in five]
+    one, many = (host.run(work, arrays, backend) for backend in one_and_many)
+    assert [array.tobytes() for array in one] == [array.tobytes() for array in many]
 
 
 @every_case

@@ -30,8 +30,8 @@ from adjoin_cpu.target import choose
 
 
 @lru_cache(maxsize=4096)
-def _compile(work: Kernel | Scatter, jit: Jit, generic: bool) -> NativeStep:
-    source, arguments, tasks = generate(work, jit.target, generic)
+def _compile(work: Kernel | Scatter, jit: Jit, generic: bool, threads: int) -> NativeStep:
+    source, arguments, tasks = generate(work, jit.target, generic, threads)
     return jit.address(source), tasks, [jit.address(a) if isinstance(a, str) else a for a in arguments]
 
 
@@ -95,7 +95,7 @@ class CpuBackend(Backend):
         self, step: Step, given: Mapping[int, int], fixed: Mapping[int, Buffer], generic: bool
     ) -> NativeStep:
         assert not isinstance(step.work, External)
-        kernel, tasks, arguments = _compile(step.work, self.jit, generic)
+        kernel, tasks, arguments = _compile(step.work, self.jit, generic, self.pool.threads)
         places: list[int] = []
         for slot, offset in step.buffers:
             places += (0, fixed[slot].address + offset) if slot in fixed else (1 + given[slot], offset)

@@ -10,7 +10,7 @@ from adjoin_cpu.schedule import schedule
 from adjoin_cpu.target import Target
 
 
-def generate(work: Kernel | Scatter, target: Target, generic: bool) -> Launch:
+def generate(work: Kernel | Scatter, target: Target, generic: bool, threads: int = 1) -> Launch:
     if isinstance(work, Scatter):
         return scatter_launch(work, target, generic)
     loops = as_loops(work)
@@ -18,5 +18,5 @@ def generate(work: Kernel | Scatter, target: Target, generic: bool) -> Launch:
     dot = best_contraction(work, target, generic)
     # Tiles gain nothing where neither operand is used twice, as in a depthwise convolution.
     if dot and dot.cycles < plan.cycles:
-        return product_launch(dot, generic)
+        return product_launch(dot, generic, threads)
     return loops_launch(loops, plan, target, generic)

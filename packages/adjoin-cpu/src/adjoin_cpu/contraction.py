@@ -88,8 +88,8 @@ class Contraction:
         storing = self.height * registers * (7 if self.transposes else 2)
         return self._size(self.batch) * (_TASK_OVERHEAD + multiplying + packing + storing)
 
-    def blocking(self, line: int) -> Blocking:
-        """For blocks that start afresh every `line` columns."""
+    def blocking(self, line: int, threads: int) -> Blocking:
+        """For blocks that start afresh every `line` columns. `threads` never changes the sums."""
         size, lanes, terms = self.dtype.itemsize, self.lanes, self.terms
         panel = round_up(even_block(self.width, tile_vectors(self.target) * lanes), lanes)
         depth = even_block(terms, min(_PANEL_BYTES // (panel * size), MAX_DEPTH), lanes)
@@ -102,10 +102,10 @@ class Contraction:
         while fitting and height * width * size > _BLOCK_BYTES:
             height //= 2
         height = min(height, self.height)
+        tasks = max(ENOUGH_TASKS // 2, 3 * threads)
         fewest_rows = (4 if fitting or in_place else 12) * TILE_ROWS
         while (
-            self._size(self.batch) * ceil_div(self.height, height) * ceil_div(self.width, width)
-            < ENOUGH_TASKS // 2
+            self._size(self.batch) * ceil_div(self.height, height) * ceil_div(self.width, width) < tasks
             and height * width * terms // (2 * lanes) > 2 * TASK_CYCLES
         ):
             # Threads that share rows of results disturb each other, but those that share columns pack twice.

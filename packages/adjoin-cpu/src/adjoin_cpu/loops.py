@@ -7,7 +7,7 @@ from functools import partial
 from adjoin.backend import REDUCTIONS, Access, Expr, Kernel, call, cast, identity
 from adjoin_cpu import vectors
 from adjoin_cpu.arithmetic import apply, from_memory, memory_type, register_type, to_memory
-from adjoin_cpu.ir import DOUBLE, I64, Int, Value, Variable, round_up, times
+from adjoin_cpu.ir import DOUBLE, I64, Value, Variable, round_up, times
 from adjoin_cpu.launch import SCRATCH_BYTES, STAGING_START, Box, KernelCode, Launch
 from adjoin_cpu.layout import accesses, merged, rewritten
 from adjoin_cpu.packing import fill_evenly
@@ -95,15 +95,8 @@ class Nest:
         corner = [{across: top, along: left}.get(axis, at) for axis, at in enumerate(point.position)]
         source, copy, step = point.place(access), code.scratch + code.number(start), code.number(pitch)
         routine = code.routine(transpose_routine(code.target, size))
-        code.call(
-            routine,
-            copy,
-            step,
-            point.address(source, corner),
-            source.strides[along],
-            bottom - top,
-            right - left,
-        )
+        first, sizes = point.address(source, corner), (bottom - top, right - left)
+        code.call(routine, copy, step, first, source.strides[along], *sizes)
         strides = [{across: step, along: size}.get(axis, 0) for axis in range(len(corner))]
         point.places[access] = Place(code.pin(copy + (0 - times(top, step) - times(left, size))), strides)
         return end
@@ -117,16 +110,16 @@ class Nest:
         begin, end = box[axis]
         if axis == self.plan.vector:
             whole = not code.generic and self.kernel.shape[axis] % lanes == self.blocks[axis] % lanes == 0
-            for point.position[axis], point.mask in vectors.strips(
-                code, code.target, begin, end, lanes, whole
-            ):
+            for position, mask in vectors.strips(code, code.target, begin, end, lanes, whole):
+                point.position[axis], point.mask = position, mask
                 yield from self._loops(axes[1:], box)
             point.mask = None
         elif self.blocks[axis] == 1 and not code.generic:
             point.position[axis] = begin
             yield from self._loops(axes[1:], box)
         else:
-            with code.loop(begin, end) as point.position[axis]:
+            with code.loop(begin, end) as position:
+                point.position[axis] = position
                 yield from self._loops(axes[1:], box)
         point.position[axis] = 0
 
@@ -180,18 +173,15 @@ class Nest:
     def _visit(self, work: Pass, running: Mapping[Expr, Variable], mask: vectors.Mask) -> None:
         """One point of a pass. Only the lanes of `mask` hold terms."""
         code, lanes = self.code, self.plan.lanes
-        reused = {
-            node: from_memory(
-                code.load(memory_type(node.dtype).times(lanes), self._kept_address(node)), node.dtype
-            )
-            for node in work.reuses
-        }
+        reused = {}
+        for node in work.reuses:
+            kept = code.load(memory_type(node.dtype).times(lanes), self._kept_address(node))
+            reused[node] = from_memory(kept, node.dtype)
         values = self.point.evaluate(work.roots, reused)
         for node, variable in running.items():
             before, terms = variable.get(), [values[term] for term in factors(node)]
-            after = (
-                apply("mad", node.dtype, [*terms, before]) if terms[1:] else _combine(node, before, terms[0])
-            )
+            operands = [*terms, before] if len(terms) == 2 else [before, *terms]
+            after = apply("mad" if len(terms) == 2 else REDUCTIONS[node.op], node.dtype, operands)
             variable.set(code.select(mask, after, before) if mask else after)
         for node in work.keeps:
             code.store(splat(to_memory(values[node], node.dtype), lanes), self._kept_address(node))
@@ -209,14 +199,10 @@ class Nest:
             cut, steps = cut - 1, inside
         axis, box = axes[cut], list(self.box)
         size, end = _SUM_BLOCK // steps * (lanes if axis == self.plan.vector else 1), self.box[axis][1]
-        step = code.number(size)
+        step, even = code.number(size), isinstance(end, int) and end % size == 0
         for _ in self._loops(axes[:cut], self.box):
             with code.loop(0, end, step) as begin:
-                stop: Int = begin + step
-                box[axis] = (
-                    begin,
-                    stop if isinstance(end, int) and end % size == 0 else code.minimum(stop, end),
-                )
+                box[axis] = begin, begin + step if even else code.minimum(begin + step, end)
                 yield axes[cut:], box
 
 

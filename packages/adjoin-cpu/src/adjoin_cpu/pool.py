@@ -26,6 +26,11 @@ _new_lock = CFUNCTYPE(c_void_p)(("PyThread_allocate_lock", _python))
 _acquire = CFUNCTYPE(c_int, c_void_p, c_int)(("PyThread_acquire_lock", _python))
 _release = CFUNCTYPE(None, c_void_p)(("PyThread_release_lock", _python))
 _yield = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
+_SYSTEM_CALLS = {PoolWord.ACQUIRE: _acquire, PoolWord.RELEASE: _release, PoolWord.YIELD: _yield}
+
+_Runner = CFUNCTYPE(c_int, c_char_p, c_char_p, c_char_p)
+_Worker = CFUNCTYPE(None, c_void_p, c_int64)
+_Stopper = CFUNCTYPE(None, c_void_p)
 
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
@@ -60,11 +65,7 @@ class Pool:
         """Forgets all threads, as a forked child must."""
         self._starting = threading.Lock()
         self._words[:] = 0
-        for word, function in (
-            (PoolWord.ACQUIRE, _acquire),
-            (PoolWord.RELEASE, _release),
-            (PoolWord.YIELD, _yield),
-        ):
+        for word, function in _SYSTEM_CALLS.items():
             self._words[0, word] = ctypes.cast(function, c_void_p).value or 0
         self._words[1, SeatWord.SCRATCH] = self._scratch[0]
         self._words[0, PoolWord.THREADS] = self.threads == 1
@@ -73,10 +74,8 @@ class Pool:
         with self._starting:
             if self._words[0, PoolWord.THREADS]:
                 return
-            worker = CFUNCTYPE(None, c_void_p, c_int64)(
-                self.jit.address(dispatch.worker_routine(self.jit.target))
-            )
-            stop = CFUNCTYPE(None, c_void_p)(self.jit.address(dispatch.stop_routine()))
+            worker = _Worker(self.jit.address(dispatch.worker_routine(self.jit.target)))
+            stop = _Stopper(self.jit.address(dispatch.stop_routine()))
             weakref.finalize(self, lambda state: stop(state[0]), self._state).atexit = False
             running = 1
             try:
@@ -84,10 +83,8 @@ class Pool:
                     scratch, lock = aligned_bytes(SCRATCH_BYTES), _new_lock()
                     _acquire(lock, 1)
                     self._words[1 + seat, [SeatWord.SCRATCH, SeatWord.LOCK]] = scratch[0], lock
-                    arguments = worker, self._state, seat, scratch
-                    threading.Thread(
-                        target=_serve, args=arguments, name=f"adjoin-cpu-{seat}", daemon=True
-                    ).start()
+                    arguments, name = (worker, self._state, seat, scratch), f"adjoin-cpu-{seat}"
+                    threading.Thread(target=_serve, args=arguments, name=name, daemon=True).start()
                     running += 1
             except RuntimeError:
                 pass  # the system allows no more threads: work with those there are
@@ -95,14 +92,15 @@ class Pool:
                 self._words[0, PoolWord.THREADS] = running
 
     def prepare(self, steps: Sequence[NativeStep], buffers: int, fixed: Sequence[Buffer]) -> Run:
-        """The function that runs `steps` in one native call. Slot 0 has the address 0; its buffers follow."""
+        """The function that runs `steps` in one native call. It keeps the `fixed` buffers alive.
+
+        Slot 0 has the address 0, and the buffers given to the function follow it.
+        """
         words = [self._state[0], any(tasks > 1 for _, tasks, _ in steps)]
         for kernel, tasks, arguments in steps:
             words += STEP_HEAD + len(arguments), kernel, tasks, *arguments
         program = np.array([*words, 0], np.int64).tobytes()
-        native = CFUNCTYPE(c_int, c_char_p, c_char_p, c_char_p)(
-            self.jit.address(dispatch.run_routine(self.jit.target))
-        )
+        native = _Runner(self.jit.address(dispatch.run_routine(self.jit.target)))
         pack = Struct(f"8x{buffers}P").pack
 
         def run(given: Sequence[Buffer], _alive: Sequence[Buffer] = fixed) -> None:

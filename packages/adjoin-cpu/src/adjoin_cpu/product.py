@@ -15,11 +15,11 @@ from adjoin_cpu.point import Place
 from adjoin_cpu.schedule import blocks, schedule
 
 
-def product_launch(dot: Contraction, generic: bool) -> Launch:
+def product_launch(dot: Contraction, generic: bool, threads: int) -> Launch:
     size, buffers = dot.dtype.itemsize, len(dot.kernel.buffers)
     epilogue, rows, columns = _epilogue(dot)
     extents = epilogue.parallel
-    plan = dot.blocking(extents[-1] if dot.columns else 1)
+    plan = dot.blocking(extents[-1] if dot.columns else 1, threads)
     row_blocks = blocks(extents[rows], plan.height, math.gcd(plan.height, tiles.TILE_ROWS))
     column_blocks = blocks(extents[columns], plan.width, plan.panel)
     sizes = [1] * rows.start + row_blocks + column_blocks

@@ -1,6 +1,6 @@
 """How a kernel's loops are laid out, and how work is cut into tasks.
 
-Costs are rough counts of cycles. Nothing here depends on the number of threads, so no result does.
+Costs are rough counts of cycles. Nothing here depends on the number of threads, so no sum's order does.
 """
 
 import math
@@ -67,7 +67,7 @@ def _along(kernel: Kernel, vector: int, target: Target, generic: bool) -> Schedu
             after += node_cycles(node)
     for store in kernel.stores:
         # A store counts for more than a load, so that a tie goes to contiguous stores.
-        cost = 1.5 * (1 if store.access.strides[vector] in (0, 1) else gather)
+        cost = 1.5 if store.access.strides[vector] in (0, 1) else 3 * gather
         inside, after = (inside + cost, after) if kernel.at_every_point(store) else (inside, after + cost)
     results, terms = math.prod(kernel.parallel), math.prod(kernel.reduced)
     vectors_per_point = ceil_div(extent, target.lanes) / extent
@@ -99,6 +99,8 @@ def _transposable(kernel: Kernel, vector: int, target: Target) -> tuple[int | No
 def _lanes(kernel: Kernel, vector: int, target: Target, generic: bool) -> int:
     """A reduction takes several registers at once, so that it does not wait on one chain of additions."""
     extent, lanes = kernel.shape[vector], target.lanes
+    if extent <= lanes // 2 and not (generic and vector == 0):  # the first axis is likely the batch
+        return max(4, 1 << (extent - 1).bit_length())
     if not kernel.reductions or len(kernel.nodes) > 40:
         return lanes
     if vector >= len(kernel.parallel):
