@@ -23,4 +23,6 @@ def device_under_test(pytestconfig, request):
     if pytestconfig.getoption("device") != "nvrtc":
         return request.getfixturevalue("device_under_test")
     backend = runpy.run_path(str(Path(__file__).parent / "cuda" / "nvrtc_backend.py"))["NvrtcBackend"]
-    return aj.Device("nvrtc", backend())
+    device = aj.Device("nvrtc", backend())
+    request.addfinalizer(device.backend.finish)
+    return device

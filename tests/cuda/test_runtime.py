@@ -38,7 +38,7 @@ def test_without_a_card_the_error_says_what_to_do():
             print(error)
     """
     message = python(code, CUDA_VISIBLE_DEVICES="")
-    assert "install version 525" in message or "CUDA_VISIBLE_DEVICES" in message
+    assert "install version 530" in message or "CUDA_VISIBLE_DEVICES" in message
 
 
 def test_a_missing_wheel_names_the_extra(cuda, monkeypatch):

@@ -47,11 +47,11 @@ class Compiler:
         self._cache.put(text, code)
         return code
 
-    def compile(self, text: str, options: Sequence[str] = ()) -> bytes:
+    def compile(self, text: str) -> bytes:
         """Compiles a whole program, without looking on disk."""
         program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"adjoin.cu", 0, [], []))
         try:
-            flags = [option.encode() for option in (*self._options, *options)]
+            flags = [option.encode() for option in self._options]
             (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
                 log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)

@@ -40,7 +40,7 @@ class Context:
             self.compiler = Compiler(self.target.arch)
         if self.compiler.version[0] > self.driver_version // 1000:
             raise RuntimeError(
-                f"the installed wheels are for CUDA {self.compiler.version[0]}, which this driver cannot run; "
+                f"the wheels are for CUDA {self.compiler.version[0]}, which this driver cannot run; "
                 "update the driver, or install adjoin-cuda[cu12] in their place"
             )
 

@@ -181,7 +181,8 @@ class _Plan:
         number = c_double if problem.dtype is dtypes.float64 else c_float
         self._arguments = (
             handle, operation, byref(number(1)), b, layouts[0], a, layouts[1], byref(number(0)),
-            result, layouts[2], result, layouts[2], byref(choice), workspace, c_size_t(self.workspace), stream,
+            result, layouts[2], result, layouts[2],
+            byref(choice), workspace, c_size_t(self.workspace), stream,
         )  # fmt: skip
         self._lock = threading.Lock()
 

@@ -9,7 +9,7 @@ from typing import Any
 OUT_OF_MEMORY = 2
 _NOT_INITIALIZED = 3
 _NO_DEVICE = 100
-_OLDEST = 12000
+_OLDEST = 12010  # from here on, a kernel may take more than 4 KiB of arguments
 
 
 class LaunchConfig(ctypes.Structure):
@@ -46,7 +46,7 @@ def library() -> ctypes.CDLL:
     try:
         cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError as error:
-        raise RuntimeError(f"no NVIDIA driver was found ({error}); install version 525 or later") from None
+        raise RuntimeError(f"no NVIDIA driver was found ({error}); install version 530 or later") from None
     status = cuda.cuInit(0)
     if status == _NO_DEVICE:
         raise RuntimeError("the NVIDIA driver sees no card; check `nvidia-smi` and $CUDA_VISIBLE_DEVICES")
@@ -98,7 +98,7 @@ def version() -> int:
     """The newest CUDA that the driver runs, as in 12030."""
     found = query("cuDriverGetVersion")
     if found < _OLDEST:
-        raise RuntimeError("the NVIDIA driver is too old for CUDA 12; install version 525 or later")
+        raise RuntimeError("the NVIDIA driver is too old; install version 530 or later")
     return found
 
 

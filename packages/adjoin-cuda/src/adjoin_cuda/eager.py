@@ -11,7 +11,7 @@ from adjoin_cuda.context import Context
 from adjoin_cuda.memory import Buffer
 from adjoin_cuda.tasks import LibraryCall, lower
 
-_Start = Callable[[list[int]], None]
+_Start = Callable[[list[int]], object]
 
 
 def link(context: Context, program: Program, fixed: Mapping[int, Buffer]) -> Run:

@@ -19,7 +19,8 @@ _SET_DEPENDENCIES = 1
 _FULL_EDGE = bytes(8)  # CUgraphEdgeData
 _EARLY_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # programmatic: see `await_inputs` in the prelude
 _KERNEL_NODE = 0
-_HEAVY = ("product", "attention")
+_HEAVY = ("product", "attention", "columns", "merged")
+"""The kinds of kernel in which a block or two keep a processor busy."""
 _MOST_SPREAD = 2
 
 

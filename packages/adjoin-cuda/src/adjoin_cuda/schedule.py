@@ -7,11 +7,11 @@ from adjoin_cuda.tasks import Task
 
 _WINDOW = 4096
 """How far back, in tasks, implied edges are looked for."""
-_QUEUES = 3
+_QUEUES = 4
 _SMALL = 512
 """The most blocks in a kernel that may share a launch."""
 _MOST_POINTERS = 500
-"""A kernel's arguments may take 4 KiB."""
+"""In a shared launch, whose arguments are copied whole whenever one of them moves."""
 _MOST_CODE = 60_000
 """The characters of source in a shared launch, which is compiled by one thread."""
 

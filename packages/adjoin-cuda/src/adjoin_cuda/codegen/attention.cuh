@@ -18,7 +18,8 @@ template <class T> struct Heads {
 INLINE constexpr int pitch(int width) { return width <= 16 ? 16 : width <= 32 ? 32 : width <= 64 ? 64 : 128; }
 
 // D and DV are the head sizes rounded up to 16, and TILE rows of the other side are streamed at a time.
-template <int D, int DV, int TILE, bool causal, bool masked, Mma mma, u16 (*narrow)(float), float (*widen)(u16)>
+template <int D, int DV, int TILE, bool causal, bool masked, Mma mma, u16 (*narrow)(float),
+          float (*widen)(u16)>
 struct Attention {
     int heads, queries, keys, d, dv;
     float scale;
@@ -40,30 +41,36 @@ struct Attention {
         return (backwards ? tiles - 1 - block % tiles : block % tiles) * OWN;
     }
 
-    template <int ROWS, int WIDTH> static INLINE void fetch(u16* tile, Heads<u16> x, int first, int rows, int width) {
+    template <int ROWS, int WIDTH>
+    static INLINE void fetch(u16* tile, Heads<u16> x, int first, int rows, int width) {
 #pragma unroll
         for (int start = 0; start < ROWS * WIDTH / 8; start += BLOCK) {
             int row = (start + threadIdx.x) / (WIDTH / 8), column = (start + threadIdx.x) % (WIDTH / 8) * 8;
             bool inside = first + row < rows && column < width;
             if (row < ROWS)
-                copy_async<16, false>(tile + swizzled<pitch(WIDTH)>(row, column), x.at + (inside ? (first + row) * x.row + column : 0), inside * 16);
+                copy_async<16, false>(tile + swizzled<pitch(WIDTH)>(row, column),
+                                      x.at + (inside ? (first + row) * x.row + column : 0), inside * 16);
         }
     }
 
-    template <int WIDTH> static INLINE void store(Heads<u16> x, float (&sums)[WIDTH / 8][4], int first, int rows, int width, float upper, float lower) {
+    template <int WIDTH>
+    static INLINE void store(Heads<u16> x, float (&sums)[WIDTH / 8][4], int first, int rows, int width,
+                             float upper, float lower) {
 #pragma unroll
         for (int n = 0; n < WIDTH / 4; n++) {
             int j = n / 2, c = n % 2 * 2;
             float factor = c ? lower : upper;
             if (first + row_of(c) < rows && 8 * j < width)
-                *(u32*)(x.at + (first + row_of(c)) * x.row + column_of(j, c)) = pair(sums[j][c] * factor, sums[j][c + 1] * factor);
+                *(u32*)(x.at + (first + row_of(c)) * x.row + column_of(j, c)) =
+                    pair(sums[j][c] * factor, sums[j][c + 1] * factor);
         }
     }
 
     static INLINE u32 pair(float low, float high) { return narrow(low) | u32(narrow(high)) << 16; }
 
     // s = the warp's rows of `own`, times `other` transposed.
-    template <int WIDTH> static INLINE void compare(float (&s)[TILE / 8][4], const u16* own, const u16* other) {
+    template <int WIDTH>
+    static INLINE void compare(float (&s)[TILE / 8][4], const u16* own, const u16* other) {
         u32 a[4], b[4];
 #pragma unroll
         for (int at = 0; at < WIDTH; at += 16) {
@@ -77,12 +84,14 @@ struct Attention {
     }
 
     // sums += s times `other`.
-    template <int WIDTH> static INLINE void mix(float (&sums)[WIDTH / 8][4], float (&s)[TILE / 8][4], const u16* other) {
+    template <int WIDTH>
+    static INLINE void mix(float (&sums)[WIDTH / 8][4], float (&s)[TILE / 8][4], const u16* other) {
         u32 a[4], b[4];
 #pragma unroll
         for (int j = 0; j < TILE / 16; j++) {
 #pragma unroll
-            for (int i = 0; i < 4; i++) a[i] = pair(s[2 * j + i / 2][i % 2 * 2], s[2 * j + i / 2][i % 2 * 2 + 1]);
+            for (int i = 0; i < 4; i++)
+                a[i] = pair(s[2 * j + i / 2][i % 2 * 2], s[2 * j + i / 2][i % 2 * 2 + 1]);
 #pragma unroll
             for (int n = 0; n < WIDTH / 16; n++) {
                 Shared<pitch(WIDTH), true>{other}.load(b, 16 * n, 16 * j);
@@ -129,17 +138,20 @@ struct Attention {
                 top[r] = best[0];
                 mass[r] *= fade;
 #pragma unroll
-                for (int n = 0; n < TILE / 4; n++) mass[r] += s[n / 2][2 * r + n % 2] = __expf(s[n / 2][2 * r + n % 2] - base);
+                for (int n = 0; n < TILE / 4; n++)
+                    mass[r] += s[n / 2][2 * r + n % 2] = __expf(s[n / 2][2 * r + n % 2] - base);
 #pragma unroll
                 for (int n = 0; n < DV / 4; n++) sums[n / 2][2 * r + n % 2] *= fade;
             }
             mix<DV>(sums, s, value_tile);
         });
         within_warp(mass, 1, 4, [](float x, float y) { return x + y; });
-        store<DV>(out, sums, first, queries, dv, mass[0] == 0 ? 0 : 1 / mass[0], mass[1] == 0 ? 0 : 1 / mass[1]);
+        store<DV>(out, sums, first, queries, dv, mass[0] == 0 ? 0 : 1 / mass[0],
+                  mass[1] == 0 ? 0 : 1 / mass[1]);
 #pragma unroll
         for (int r = 0; r < 2; r++)
-            if (first + row_of(2 * r) < queries && threadIdx.x % 4 == 0) lse.at[first + row_of(2 * r)] = top[r] + logf(mass[r]);
+            if (first + row_of(2 * r) < queries && threadIdx.x % 4 == 0)
+                lse.at[first + row_of(2 * r)] = top[r] + logf(mass[r]);
     }
 
     // What the gradients need to know about some queries, in shared memory.
@@ -151,7 +163,9 @@ struct Attention {
             Attention::fetch<ROWS, D>(q, a.q, first, a.queries, a.d);
             Attention::fetch<ROWS, DV>(g, a.g, first, a.queries, a.dv);
             Attention::fetch<ROWS, DV>(out, a.out, first, a.queries, a.dv);
-            if (threadIdx.x < ROWS) copy_async<4, true>(lse + threadIdx.x, a.lse.at + smaller<int>(first + threadIdx.x, a.queries - 1), 4);
+            if (threadIdx.x < ROWS)
+                copy_async<4, true>(lse + threadIdx.x,
+                                    a.lse.at + smaller<int>(first + threadIdx.x, a.queries - 1), 4);
         }
 
         INLINE void find_means() {
@@ -172,7 +186,9 @@ struct Attention {
     };
 
     // Turns a score into its weight, and the weight's gradient into the score's.
-    template <int ROWS> INLINE void derive(float& score, float& slope, const Queries<ROWS>& known, int first, int row, int key) const {
+    template <int ROWS>
+    INLINE void derive(float& score, float& slope, const Queries<ROWS>& known, int first, int row,
+                       int key) const {
         float x = sees(first + row, key) ? score * scale : NEVER;
         score = x == NEVER ? 0 : __expf(x - known.lse[row]);
         slope = score * (slope - known.mean[row]);
@@ -189,7 +205,9 @@ struct Attention {
             compare<D>(s, own.q, key_tile);
             compare<DV>(slopes, own.g, value_tile);
 #pragma unroll
-            for (int n = 0; n < TILE / 2; n++) derive(s[n / 4][n % 4], slopes[n / 4][n % 4], own, first, row_of(n % 4), at + column_of(n / 4, n));
+            for (int n = 0; n < TILE / 2; n++)
+                derive(s[n / 4][n % 4], slopes[n / 4][n % 4], own, first, row_of(n % 4),
+                       at + column_of(n / 4, n));
             mix<D>(sums, slopes, key_tile);
         });
         store<D>(to_q, sums, first, queries, d, scale, scale);
@@ -205,17 +223,21 @@ struct Attention {
             fetch<OWN, D>(own_k, k, first, keys, d);
             fetch<OWN, DV>(own_v, v, first, keys, dv);
         }
-        pipeline<2, TILE>(start, queries, [&](u32 slot, int at) { slots[slot].fetch(*this, at); }, [&](u32 slot, int at) {
-            auto& other = slots[slot];
-            other.find_means();
-            float s[TILE / 8][4] = {}, slopes[TILE / 8][4] = {};
-            compare<D>(s, own_k, other.q);
-            compare<DV>(slopes, own_v, other.g);
+        pipeline<2, TILE>(
+            start, queries, [&](u32 slot, int at) { slots[slot].fetch(*this, at); },
+            [&](u32 slot, int at) {
+                auto& other = slots[slot];
+                other.find_means();
+                float s[TILE / 8][4] = {}, slopes[TILE / 8][4] = {};
+                compare<D>(s, own_k, other.q);
+                compare<DV>(slopes, own_v, other.g);
 #pragma unroll
-            for (int n = 0; n < TILE / 2; n++) derive(s[n / 4][n % 4], slopes[n / 4][n % 4], other, at, column_of(n / 4, n), first + row_of(n % 4));
-            mix<DV>(v_sums, s, other.g);
-            mix<D>(k_sums, slopes, other.q);
-        });
+                for (int n = 0; n < TILE / 2; n++)
+                    derive(s[n / 4][n % 4], slopes[n / 4][n % 4], other, at, column_of(n / 4, n),
+                           first + row_of(n % 4));
+                mix<DV>(v_sums, s, other.g);
+                mix<D>(k_sums, slopes, other.q);
+            });
         store<D>(to_k, k_sums, first, keys, d, scale, scale);
         store<DV>(to_v, v_sums, first, keys, dv, 1, 1);
     }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adjoin.backend import DType, Kernel, dtypes
+from adjoin.backend import Access, DType, Kernel, dtypes
 from adjoin_cuda.codegen.scalars import ctype, literal
 
 THREADS = 256
@@ -64,6 +64,7 @@ class Code:
         self.unsigned = dtypes.uint32 if index is dtypes.int32 else dtypes.uint64
         self._fields = [f"{ctype(dtype)}* p{i};" for i, dtype in enumerate(buffers)]
         self.arguments: dict[str, tuple[float, DType]] = {}
+        self._strides: dict[Access, list[str]] = {}
         self._lines: list[str] = []
         self._depth = 1
 
@@ -101,6 +102,13 @@ class Code:
         self._fields.append(f"{ctype(dtype)} {field};")
         self.arguments[f"a.{field}"] = value, dtype
         return f"a.{field}"
+
+    def strides(self, access: Access) -> list[str]:
+        """An access's strides and then its offset. All its uses share them, and so share their arithmetic."""
+        if access not in self._strides:
+            strides = [self.number(stride) if stride else "0" for stride in access.strides]
+            self._strides[access] = [*strides, self.number(access.offset)]
+        return self._strides[access]
 
     def count(self, value: int) -> str:
         """A number of the unsigned index type, which divides faster."""

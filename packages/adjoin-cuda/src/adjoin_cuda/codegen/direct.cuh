@@ -31,7 +31,8 @@ template <int A, int B> struct TensorTile {
 template <int A, int B, Mma mma> struct HalfTile : TensorTile<A, B> {
     template <int R> static INLINE void pair_up(u16 (&x)[R][8], u32 (&words)[R][4]) {
 #pragma unroll
-        for (int i = 0; i < R * 4; i++) words[i / 4][i % 4] = x[i / 4][i % 4 * 2] | u32(x[i / 4][i % 4 * 2 + 1]) << 16;
+        for (int i = 0; i < R * 4; i++)
+            words[i / 4][i % 4] = x[i / 4][i % 4 * 2] | u32(x[i / 4][i % 4 * 2 + 1]) << 16;
     }
 
     INLINE void multiply(u16 (&a)[A][8], u16 (&b)[B][8]) {
@@ -39,7 +40,8 @@ template <int A, int B, Mma mma> struct HalfTile : TensorTile<A, B> {
         pair_up(a, a_words);
         pair_up(b, b_words);
 #pragma unroll
-        for (int n = 0; n < A / 2 * B; n++) this->template add<mma>(this->sums[n / B][n % B], a_words, b_words, n / B, n % B);
+        for (int n = 0; n < A / 2 * B; n++)
+            this->template add<mma>(this->sums[n / B][n % B], a_words, b_words, n / B, n % B);
     }
 };
 
@@ -91,6 +93,7 @@ template <int A, int B, class T> struct PlainTile {
 
     INLINE void spill(T* tile, u32 pitch, u32 lane) {
 #pragma unroll
-        for (int n = 0; n < A * B; n++) tile[(row(lane) + n / B) * pitch + column(lane) + n % B] = sums[n / B][n % B];
+        for (int n = 0; n < A * B; n++)
+            tile[(row(lane) + n / B) * pitch + column(lane) + n % B] = sums[n / B][n % B];
     }
 };

@@ -140,11 +140,11 @@ class Point:
         return aligned
 
     def address(self, access: Access) -> str:
-        terms = [self.code.number(access.offset)]
-        terms += [f"{self.positions[i]} * {self.code.number(s)}" for i, s in enumerate(access.strides) if s]
+        *strides, offset = self.code.strides(access)
+        terms = [offset, *(f"{self.positions[i]} * {s}" for i, s in enumerate(strides) if access.strides[i])]
         return f"a.p{access.buffer} + ({' + '.join(terms)})"
 
     def _elements(self, access: Access, shifts: list[str]) -> list[str]:
         first = self.code.let("auto", self.address(access))
-        stride = self.code.number(access.strides[self.axis]) if len(shifts) > 1 else "0"
+        stride = self.code.strides(access)[self.axis] if len(shifts) > 1 else "0"
         return [f"({first} + {i} * {stride})[{shift}]" for i, shift in enumerate(shifts)]

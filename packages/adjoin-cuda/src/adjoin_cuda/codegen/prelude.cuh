@@ -14,7 +14,9 @@ typedef unsigned long long u64;
 extern __shared__ __align__(128) char scratch[];
 
 // Neighbouring elements, moved by as few instructions as possible.
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack { T at[N]; };
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+    T at[N];
+};
 
 // Small elements travel as whole words: left to itself, the compiler moves at most four elements at once.
 template <class T, int N> INLINE Pack<T, N> load_pack(const T* from) {
@@ -25,7 +27,8 @@ template <class T, int N> INLINE Pack<T, N> load_pack(const T* from) {
         auto words = *(const Pack<u32, N / EACH>*)from;
         Pack<T, N> pack;
 #pragma unroll
-        for (int i = 0; i < N; i++) pack.at[i] = T(words.at[i / EACH] >> i % EACH * BITS & ((1u << BITS) - 1));
+        for (int i = 0; i < N; i++)
+            pack.at[i] = T(words.at[i / EACH] >> i % EACH * BITS & ((1u << BITS) - 1));
         return pack;
     }
 }
@@ -37,7 +40,8 @@ template <class T, int N> INLINE void store_pack(T* to, Pack<T, N> pack) {
         constexpr int EACH = 4 / sizeof(T), BITS = 8 * sizeof(T);
         Pack<u32, N / EACH> words = {};
 #pragma unroll
-        for (int i = 0; i < N; i++) words.at[i / EACH] |= (u32(pack.at[i]) & ((1u << BITS) - 1)) << i % EACH * BITS;
+        for (int i = 0; i < N; i++)
+            words.at[i / EACH] |= (u32(pack.at[i]) & ((1u << BITS) - 1)) << i % EACH * BITS;
         *(Pack<u32, N / EACH>*)to = words;
     }
 }
@@ -112,8 +116,10 @@ INLINE void await_inputs() {
 #endif
 }
 
-// Combines `x`, in a fixed order, over the threads of a warp that differ in the bits from `step` up to `span`.
-template <class T, int N, class Combine> INLINE void within_warp(T (&x)[N], u32 step, u32 span, Combine combine) {
+// Combines `x`, in a fixed order, over the threads of a warp that differ in the bits from `step` up to
+// `span`.
+template <class T, int N, class Combine>
+INLINE void within_warp(T (&x)[N], u32 step, u32 span, Combine combine) {
 #pragma unroll
     for (u32 bit = 1; bit < 32; bit *= 2) {
         if (bit < step || bit >= span) continue;

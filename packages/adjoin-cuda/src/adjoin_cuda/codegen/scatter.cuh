@@ -1,9 +1,9 @@
 // Scatter without atomics. Each row of the target belongs to one warp (for each stretch of columns), which
 // reads all the indices, queues those that are its own, and applies them in order.
 
-constexpr int SCAN = 8;    // indices that a lane loads at once
-constexpr int GROUP = 8;   // rows whose loads are in flight together
-constexpr int QUEUE = 512; // at least 32 * SCAN
+constexpr int SCAN = 8;     // indices that a lane loads at once
+constexpr int GROUP = 8;    // rows whose loads are in flight together
+constexpr int QUEUE = 512;  // at least 32 * SCAN
 
 template <class T, int V, bool accumulate>
 INLINE void apply_rows(Pack<T, V>* target, const i64* index, const Pack<T, V>* source, i64 width,
@@ -47,7 +47,8 @@ INLINE void scatter(void* target, const i64* index, const void* source, i64 warp
     for (i64 start = 0; start < count; start += 32 * SCAN) {
         i64 found[SCAN];
 #pragma unroll
-        for (int j = 0; j < SCAN; j++) found[j] = start + 32 * j + lane < count ? index[start + 32 * j + lane] : -1;
+        for (int j = 0; j < SCAN; j++)
+            found[j] = start + 32 * j + lane < count ? index[start + 32 * j + lane] : -1;
 #pragma unroll
         for (int j = 0; j < SCAN; j++) {
             // Multiplying by the golden ratio spreads evenly spaced rows over all owners.
@@ -60,7 +61,8 @@ INLINE void scatter(void* target, const i64* index, const void* source, i64 warp
             __syncwarp();
             if (column < width)
                 apply_rows<T, V, accumulate>((Pack<T, V>*)target + b * rows * width + column, index,
-                                             (const Pack<T, V>*)source + b * count * width + column, width, queue, queued);
+                                             (const Pack<T, V>*)source + b * count * width + column, width,
+                                             queue, queued);
             queued = 0;
             __syncwarp();
         }

@@ -7,7 +7,8 @@ template <int PITCH> INLINE u32 swizzled(u32 line, u32 place) {
     return line * PITCH + (place ^ line / (8 / PIECES) % PIECES * 8);
 }
 
-// A half-precision operand in shared memory. Its lines run along the inner axis, or with `across` along its rows.
+// A half-precision operand in shared memory. Its lines run along the inner axis, or with `across` along its
+// rows.
 template <int PITCH, bool across> struct Shared {
     const u16* at;
 
@@ -16,7 +17,8 @@ template <int PITCH, bool across> struct Shared {
         u32 line = threadIdx.x % 8;
         row += threadIdx.x & 8;
         k += (threadIdx.x & 16) / 2;
-        load_matrices<across>(x, at + (across ? swizzled<PITCH>(k + line, row) : swizzled<PITCH>(row + line, k)));
+        load_matrices<across>(
+            x, at + (across ? swizzled<PITCH>(k + line, row) : swizzled<PITCH>(row + line, k)));
     }
 };
 
@@ -54,7 +56,8 @@ template <int ROWS, int COLUMNS, Mma mma> struct StagedTile {
     }
 };
 
-// Runs `use(slot, at)` for `at` from `start` to `end`, while `fetch(slot, at)` fills the other slots ahead of it.
+// Runs `use(slot, at)` for `at` from `start` to `end`, while `fetch(slot, at)` fills the other slots ahead of
+// it.
 template <int SLOTS, int STEP, class Index, class Fetch, class Use>
 INLINE void pipeline(Index start, Index end, Fetch fetch, Use use) {
 #pragma unroll 1

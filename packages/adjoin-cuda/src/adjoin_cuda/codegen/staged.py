@@ -12,7 +12,6 @@ _PIECE = 8
 _STEP = 64
 """The stretch of the inner axis in one slot of shared memory."""
 _SHARED_BYTES = 48 * 1024
-_HEAVY_SHARE = 1.8
 _WIDE_SHAPES = [Tiling((64, 64), (4, 1, 1), 0), Tiling((64, 64), (1, 4, 1), 0)]
 """For products that fill the card several times, and have next to no epilogue to write out."""
 _SHAPES = [
@@ -49,12 +48,12 @@ class Staged:
 
     def tiling(self, generic: bool) -> Tiling:
         shape, processors = self._shape, self._target.processors
-        for each in _WIDE_SHAPES if len(shape.kernel.nodes) <= 4 else ():
+        for each in _WIDE_SHAPES if len(shape.kernel.nodes) <= 4 and not generic else ():
             if shape.fills(each.tile) and shape.tiles(each.tile) >= 1.5 * processors:
                 return each._replace(ahead=2)
         useful = [each for each in _SHAPES if shape.fills(each.tile)]
         # An epilogue that computes much wants more warps on each processor.
-        share = _HEAVY_SHARE if any(node.op in MATH for node in shape.kernel.nodes) else 0.7
+        share = 1.8 if any(node.op in MATH for node in shape.kernel.nodes) else 0.7
         chosen = next((each for each in useful if shape.tiles(each.tile) >= share * processors), useful[-1])
         if shape.tiles(chosen.tile) >= 2 * processors:  # other blocks hide the latency
             return chosen._replace(ahead=2)
