@@ -13,6 +13,8 @@ from adjoin.core.device import Device
 from adjoin.core.dtypes import DType
 
 Shape = tuple[int, ...]
+MAX_SIZE = 2**60
+"""So that every position in bytes fits 64 bits."""
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
@@ -70,6 +72,8 @@ class Spec:
             self = object.__new__(cls)
             self.shape, self.dtype, self.device, self.strides, self.skew = key
             self.size = math.prod(shape)
+            if self.size > MAX_SIZE:
+                raise ValueError(f"shape {shape} has more than 2**60 elements, which no tensor can have")
             axes = range(len(shape))
             moving = iter(sorted((axis for axis in axes if strides[axis]), key=lambda axis: -strides[axis]))
             self.order = tuple([next(moving) if strides[axis] else axis for axis in axes])
@@ -159,4 +163,4 @@ def download(value: Value) -> NDArray[Any]:
     data = np.empty([spec.shape[axis] for axis in spec.order], spec.dtype.numpy)
     if data.size:
         spec.device.backend.download(value.buffer, data.reshape(-1).view(np.uint8))
-    return data.transpose(np.argsort(spec.order)) if data.ndim > 1 else data
+    return data.transpose(np.argsort(spec.order).tolist()) if data.ndim > 1 else data

@@ -114,7 +114,7 @@ def _cross_entropy(
     counted = labels.astype(np.int64) != ignore_index
     chosen = np.expand_dims(np.where(counted, labels, 0), axis)
     each = -np.take_along_axis(_log_softmax(logits, axis), chosen, axis).squeeze(axis)
-    return _reduced(np.where(counted, each, 0), max(1, counted.sum()), reduction)
+    return _reduced(np.where(counted, each, 0), max(1, int(counted.sum())), reduction)
 
 
 def _mse_loss(x: Array, target: Array, reduction: str = "mean") -> Any:
