@@ -1,18 +1,20 @@
-"""Sorting and running sums, each a logarithmic number of elementwise passes."""
+"""Sorting and running sums, each a logarithmic number of passes."""
 
 from typing import Any
 
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite
 from adjoin.core.tensor import Tensor, require_tensors
-from adjoin.ops.creation import iota
+from adjoin.ops.creation import diagonals, iota
 from adjoin.ops.elementwise import isnan, to_dtype, where
 from adjoin.ops.gather import gather
 from adjoin.ops.joining import pad
 from adjoin.ops.kernel import builtin
-from adjoin.ops.reductions import sum_type
+from adjoin.ops.reductions import sum_type, total
 from adjoin.ops.shapes import as_axis
 from adjoin.ops.views import broadcast_to, flip, moveaxis
+
+_SCAN_BLOCK = 16
 
 
 @builtin
@@ -62,12 +64,21 @@ def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool
     return _sort(x, axis=as_axis("sort", axis, x.ndim), descending=descending, values=True)
 
 
+def _running_sums(x: Tensor) -> Tensor:
+    """Along the last axis: within short blocks directly, and then over the blocks' totals."""
+    *lead, size = x.shape
+    if size <= _SCAN_BLOCK:
+        return total(where(diagonals(size, size, x.device) <= 0, x[..., None, :], 0), (x.ndim,))[..., 0]
+    count, rest = -(-size // _SCAN_BLOCK), [(0, 0)] * len(lead)
+    blocks = pad(x, [*rest, (0, count * _SCAN_BLOCK - size)]).reshape(*lead, count, _SCAN_BLOCK)
+    within = _running_sums(blocks)
+    before = pad(_running_sums(within[..., :-1, -1]), [*rest, (1, 0)])
+    return (within + before[..., None]).reshape(*lead, count * _SCAN_BLOCK)[..., :size]
+
+
 @Composite
 def _cumulative_sum(x: Tensor, *, axis: int, dtype: DType, include_initial: bool) -> Tensor:
-    sums = to_dtype(moveaxis(x, axis, -1), dtype.wide)
-    size, rest = x.shape[axis], [(0, 0)] * (x.ndim - 1)
-    for gap in (1 << power for power in range(max(size - 1, 0).bit_length())):
-        sums = sums + pad(sums[..., :-gap], [*rest, (gap, 0)])
+    sums, rest = _running_sums(to_dtype(moveaxis(x, axis, -1), dtype.wide)), [(0, 0)] * (x.ndim - 1)
     return moveaxis(to_dtype(pad(sums, [*rest, (int(include_initial), 0)]), dtype), -1, axis)
 
 
