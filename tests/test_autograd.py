@@ -204,3 +204,8 @@ def test_steps_leave_memory_flat_without_the_garbage_collector(device):
         gc.enable()
     assert later == used
     assert objects_later - objects < 100
+
+
+def test_the_gradient_of_a_product_survives_its_underflow():
+    found = aj.grad(aj.prod)(aj.asarray([1e-30, 1e-30, 2.0]))
+    np.testing.assert_allclose(found.numpy(), [2e-30, 2e-30, 0], rtol=1e-6)

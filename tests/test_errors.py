@@ -133,8 +133,9 @@ INDICES = [
         for call, *parts in cases
     ],
 )
-def test_a_wrong_operand_is_named(kind, call, parts):
-    with pytest.raises(kind) as raised:
+@pytest.mark.parametrize("low", [None, aj.bfloat16])
+def test_a_wrong_operand_is_named(kind, call, parts, low):
+    with aj.autocast(low), pytest.raises(kind) as raised:
         call()
     assert [part for part in parts if part not in str(raised.value)] == []
 
@@ -142,6 +143,10 @@ def test_a_wrong_operand_is_named(kind, call, parts):
 def test_a_number_that_does_not_fit_is_refused():
     with pytest.raises(OverflowError, match=r"add\(int8\[2\], 300\)"):
         t(2, dtype=aj.int8) + 300
+    with pytest.raises(OverflowError, match="no integer type"):
+        aj.asarray([2**63, -1])
+    with pytest.raises(ValueError, match="elements"):
+        aj.zeros((2**40, 2**40))
 
 
 FIRST_CASES = [next(case for case in row.cases() if case.thorough) for row in ROWS]

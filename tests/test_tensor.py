@@ -247,3 +247,12 @@ def test_tf32_is_allowed_only_inside_its_block():
     with aj.allow_tf32():
         assert set((x @ identity).numpy().flat) <= {1, 1 + 2**-12}
     assert set((x @ identity).numpy().flat) == {1 + 2**-12}
+
+
+def test_integers_compare_with_numbers_beyond_their_range():
+    x = aj.asarray([0, 255], dtype=aj.uint8)
+    assert [(x != -1).tolist(), (x < 256).tolist(), aj.less(300, x).tolist()] == [[1, 1], [1, 1], [0, 0]]
+
+
+def test_host_floats_become_integers_as_in_astype():
+    assert aj.asarray(np.array([np.nan, 1e9, -1.5]), dtype=aj.int8).tolist() == [0, 127, -1]

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 Number = builtins.bool | int | float
 Kind = Literal["bool", "int", "uint", "float"]
@@ -66,6 +67,16 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
     if dtype.name not in _BY_NAME:
         raise TypeError(f"adjoin has no dtype for {dtype}; it has {', '.join(_BY_NAME)}")
     return _BY_NAME[dtype.name]
+
+
+def converted(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
+    """A host array as `dtype`. Floats become integers as on a device: they saturate, and NaN gives 0."""
+    if not (dtype.is_integer and (array.dtype.kind == "f" or array.dtype == bfloat16.numpy)):
+        return array.astype(dtype.numpy, copy=False)
+    low, high = (np.array(limit, dtype.numpy) for limit in dtype.limits)
+    array = np.nan_to_num(array.astype(np.float64))
+    with np.errstate(invalid="ignore"):
+        return np.where(array <= low, low, np.where(array >= high, high, array.astype(dtype.numpy)))
 
 
 def checked(op: str, dtype: object) -> DType:

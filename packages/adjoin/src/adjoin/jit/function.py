@@ -43,7 +43,7 @@ class Compiled(Generic[P, R]):
         self._name = getattr(function, "__name__", type(function).__name__)
         self._max_traces = max_traces
         self._traces: list[Trace] = []
-        self._by_key: dict[list[Trace]] = {}
+        self._by_key: dict[object, list[Trace]] = {}
         self._last: tuple[tuple[Any, ...], Trace] | None = None
         self._arenas: dict[Device, SharedArena] = {}
         self._warned = False

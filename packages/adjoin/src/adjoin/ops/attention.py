@@ -6,9 +6,9 @@ from adjoin.core import dtypes
 from adjoin.core.op import Product
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.ops.activations import dropout, probabilities
-from adjoin.ops.creation import diagonals
+from adjoin.ops.creation import as_number, diagonals
 from adjoin.ops.elementwise import to_dtype, where, widened
-from adjoin.ops.products import layer_operands, wide_matmul
+from adjoin.ops.products import layer_operands, product_operands, wide_matmul
 from adjoin.ops.reductions import total
 from adjoin.ops.shapes import broadcast
 from adjoin.ops.views import broadcast_to
@@ -95,19 +95,19 @@ def scaled_dot_product_attention(
     def as_heads(x: Tensor, matrix: tuple[int, ...]) -> Tensor:
         return x if x.shape == heads + matrix else broadcast_to(x, batch + matrix).reshape(heads + matrix)
 
-    q, k, v = (as_heads(x, x.shape[-2:]) for x in (q, k, v))
-    masks = []
-    if attn_mask is not None:
-        require_tensors(name, q, attn_mask)
-        scores = (*batch, q.shape[2], k.shape[2])
-        if attn_mask.dtype.is_integer or broadcast(name, attn_mask.shape, scores) != scores:
+    scores = (*batch, q.shape[-2], k.shape[-2])
+    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else as_number(f"{name}: scale", scale)
+    masks = [] if attn_mask is None else [attn_mask]
+    for mask in masks:
+        require_tensors(name, q, mask)
+        if mask.dtype.is_integer or broadcast(name, mask.shape, scores) != scores:
             raise ValueError(
-                f"{name}: mask {attn_mask._value.spec} must be bool or float, and broadcast to {scores}"
+                f"{name}: mask {mask._value.spec} must be bool or float, and broadcast to {scores}"
             )
-        masks = [
-            as_heads(to_dtype(attn_mask, q.dtype) if attn_mask.dtype.is_float else attn_mask, scores[-2:])
-        ]
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    q, k, v = (as_heads(x, x.shape[-2:]) for x in product_operands(name, [q, k, v]))
+    masks = [
+        as_heads(to_dtype(mask, q.dtype) if mask.dtype.is_float else mask, scores[-2:]) for mask in masks
+    ]
     if dropout_p:
         weights, _ = _weights(q, k, masks[0] if masks else None, is_causal, scale)
         out = to_dtype(dropout(weights, dropout_p), v.dtype) @ v

@@ -7,7 +7,7 @@ from adjoin.core.op import Product
 from adjoin.core.tensor import Tensor
 from adjoin.ops.elementwise import to_dtype
 from adjoin.ops.joining import pad
-from adjoin.ops.products import contract, layer_operands
+from adjoin.ops.products import contract, layer_operands, product_operands
 from adjoin.ops.shapes import as_pair
 from adjoin.ops.views import contiguous, flip
 from adjoin.ops.windows import Pair, channels_first, channels_last, check_images, margins, patches, unpatch
@@ -104,9 +104,9 @@ def conv2d(
 
     `padding` may also be "valid", or "same" with a stride of 1. The batch axis may be left out.
     """
-    x, weight, *rest = layer_operands("conv2d", x, weight, bias)
+    _, *weights = layer_operands("conv2d", x, weight, bias)
     if x.ndim == 3:
-        return conv2d(x[None], weight, rest[0] if rest else None, stride, padding, dilation, groups)[0]
+        return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
     if weight.ndim != 4 or groups < 1 or weight.shape[0] % groups:
         raise ValueError(
             f"conv2d: weight {weight.shape} must be (out, in, kh, kw), with `out` in {groups} groups"
@@ -130,6 +130,7 @@ def conv2d(
         padding = 0
     paddings = as_pair("conv2d", "padding", padding, 0)
     check_images("conv2d", x, weight.shape[2:], paddings, dilations)
+    x, weight, *rest = product_operands("conv2d", [x, *weights])
     y = _conv2d(x, weight, stride=strides, padding=paddings, dilation=dilations, groups=groups)
     return y + rest[0].reshape(-1, 1, 1) if rest else y
 
@@ -149,7 +150,7 @@ def conv_transpose2d(
     Several sizes convolve to the same one: `output_padding`, below the stride, says which is meant.
     """
     name = "conv_transpose2d"
-    x, weight, *rest = layer_operands(name, x, weight, bias)
+    operands = layer_operands(name, x, weight, bias)
     if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[0] or groups < 1 or x.shape[1] % groups:
         raise ValueError(
             f"{name}: input {x.shape} and weight {weight.shape} must be (batch, channels, height, width) "
@@ -169,6 +170,7 @@ def conv_transpose2d(
             f"{name}: input {x.shape} and weight {weight.shape} leave no image after padding {paddings}, "
             f"or output_padding {extras} is not below the stride {strides}"
         )
+    x, weight, *rest = product_operands(name, operands)
     y = _conv2d_input_grad(
         x, weight, size=size, stride=strides, padding=paddings, dilation=dilations, groups=groups
     )

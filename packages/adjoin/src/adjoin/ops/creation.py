@@ -36,7 +36,7 @@ def iota(build: Builder, *, size: int, device: Device) -> Value:
 def as_number(op: str, value: Any) -> Number:
     number = value.item() if isinstance(value, np.generic) else value
     if not isinstance(number, int | float):
-        raise TypeError(f"{op}: expected a number, not {type(value).__name__}")
+        raise TypeError(f"{op}: expected a Python number, not {type(value).__name__}")
     return number
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from typing import Any, Literal
 
-from adjoin.backend import COMPARISONS, call, const
+from adjoin.backend import COMPARISONS, MATH, call, const
 from adjoin.core import dtypes
 from adjoin.core.device import Device
 from adjoin.core.dtypes import DType
@@ -16,15 +16,17 @@ from adjoin.ops.scalar import Scalar, convert, result_type, select, to_expr
 
 Takes = Literal["any", "numbers", "floats", "bits"]
 
+_UNARY = MATH - {"pow", "atan2", "fmod", "copysign", "hypot"} | {"neg", "abs", "not"}
+
 
 def _primitive(name: str, op: str, takes: Takes, doc: str, rule: Rule | None = None) -> Elementwise:
     """One of the IR's ops, with its derivative. Where it takes floats, integers are converted."""
-    arity = 2 if "`y`" in doc else 1
+    arity = 1 if op in _UNARY else 2
 
     def function(*args: Any) -> Scalar:
         if len(args) != arity:
             raise TypeError(f"expected {arity} operand(s)")
-        exprs = promoted(_as_stored(args) if op in COMPARISONS else args, floating=takes == "floats")
+        exprs = promoted(_comparable(args) if op in COMPARISONS else args, floating=takes == "floats")
         dtype = exprs[0].dtype
         if (takes == "numbers" and dtype is dtypes.bool) or (takes == "bits" and dtype.is_float):
             raise TypeError(f"{name} is not defined on {dtype}; convert with astype")
@@ -37,9 +39,16 @@ def _primitive(name: str, op: str, takes: Takes, doc: str, rule: Rule | None = N
     return Elementwise(function)
 
 
-def _as_stored(args: Sequence[Any]) -> Sequence[Any]:
-    """Rounds a number that meets a half-precision element as that was, so that `full(0.1) == 0.1`."""
-    for arg in args:
+def _comparable(args: Sequence[Any]) -> Sequence[Any]:
+    """Rounds a number that meets a half-precision element as that was, so that `full(0.1) == 0.1`.
+
+    An integer beyond the range of the element that it meets compares as an infinity does.
+    """
+    for arg, other in zip(args, args[::-1]):
+        if isinstance(arg, Scalar) and arg.dtype.is_integer and isinstance(other, int):
+            low, high = arg.dtype.limits
+            if not low <= other <= high:
+                return [x if x is arg else math.inf if other > high else -math.inf for x in args]
         if isinstance(arg, Scalar) and arg.expr.op == "cast":
             stored = arg.expr.args[0].dtype
             if stored.wide is arg.dtype:

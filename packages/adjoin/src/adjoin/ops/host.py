@@ -52,18 +52,26 @@ def asarray(
     elif (inner := next((leaf for leaf in _leaves(data) if isinstance(leaf, Tensor)), None)) is not None:
         tensor = stack([asarray(item, dtype=dtype, device=device or inner.device) for item in data])
     else:
-        array = np.asarray(data) if dtype is None or hasattr(data, "dtype") else np.asarray(data, dtype.numpy)
-        if array.dtype.kind in "OSUcmM":
-            raise TypeError(f"asarray: cannot make a tensor of real numbers from this {type(data).__name__}")
-        if dtype is None:
-            from_python = array.dtype == np.float64 and next(_leaves(data), None) is None
-            dtype = dtypes.float32 if from_python else dtypes.from_numpy(array.dtype)
+        array, dtype = _host_array(data, dtype)
         value = upload(array, dtype, find_device(device))
         tensor = Tensor(value if modes.tracer is None else modes.tracer.constant(value))
     if requires_grad:
         tensor = tensor.detach().copy()
         tensor.requires_grad = True
     return tensor
+
+
+def _host_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
+    array = np.asarray(data) if dtype is None or hasattr(data, "dtype") else np.asarray(data, dtype.numpy)
+    if array.dtype.kind in "OSUcmM":
+        raise TypeError(f"asarray: cannot make a tensor of real numbers from this {type(data).__name__}")
+    if dtype is not None:
+        return dtypes.converted(array, dtype), dtype
+    if array.dtype != np.float64 or next(_leaves(data), None) is not None:
+        return array, dtypes.from_numpy(array.dtype)
+    if array.size and array.max() >= 2**63 and float not in map(type, np.asarray(data, object).flat):
+        raise OverflowError("asarray: no integer type holds all of these numbers; pass a dtype")
+    return array, dtypes.float32
 
 
 def _leaves(data: Any) -> Iterator[Any]:

@@ -44,7 +44,7 @@ def product_operands(op: str, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def layer_operands(op: str, x: Tensor, *weights: Tensor | None) -> list[Tensor]:
-    """As `product_operands`, for an input and those of its weights that are there.
+    """An input and those of its weights that are there, checked for `product_operands`.
 
     A dtype that differs is refused: float64 data from NumPy must not quietly make a whole model slow.
     """
@@ -56,7 +56,7 @@ def layer_operands(op: str, x: Tensor, *weights: Tensor | None) -> list[Tensor]:
         raise TypeError(
             f"{op}: the operands {operands} must share a floating-point dtype; convert with astype"
         )
-    return product_operands(op, tensors) if modes.autocast else tensors
+    return tensors
 
 
 def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
@@ -112,7 +112,7 @@ def _(g: Tensor, out: Tensor, x: Tensor, weight: Tensor, *bias: Tensor) -> list[
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x (..., in)`, `weight (out, in)` and `bias (out,)`."""
-    x, weight, *rest = layer_operands("linear", x, weight, bias)
+    operands = layer_operands("linear", x, weight, bias)
     if weight.ndim != 2 or x.shape[-1:] != weight.shape[1:]:
         raise ValueError(
             f"linear: input {x.shape} does not fit weight {weight.shape}: "
@@ -122,6 +122,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise ValueError(
             f"linear: bias {bias.shape} must have one entry for each row of weight {weight.shape}"
         )
+    x, weight, *rest = product_operands("linear", operands) if modes.autocast else operands
     if x.ndim == 2:
         return _linear(x, weight, *rest)
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])

@@ -9,7 +9,7 @@ from adjoin.ops.creation import zeros_like
 from adjoin.ops.elementwise import sigmoid, tanh, to_dtype, widened
 from adjoin.ops.joining import concat, stack
 from adjoin.ops.kernel import Elementwise, builtin
-from adjoin.ops.products import layer_operands, matmul
+from adjoin.ops.products import layer_operands, matmul, product_operands
 from adjoin.ops.views import contiguous, split
 
 
@@ -121,7 +121,7 @@ def _run(
             f"{cell.name}: got {shapes}, but needs inputs (T, B, {cell.gates}H) with at least one step, "
             f"states (B, H), a weight ({cell.gates}H, H) and any bias ({cell.gates}H,)"
         )
-    return _layer.apply([inputs, h, c, weight, *rest], {"cell": cell})
+    return _layer.apply(product_operands(cell.name, [inputs, h, c, weight, *rest]), {"cell": cell})
 
 
 def lstm(inputs: Tensor, h: Tensor, c: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:

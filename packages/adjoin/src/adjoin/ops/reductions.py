@@ -5,15 +5,16 @@ import math
 
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.cuts import choose_cut
-from adjoin.core import dtypes
+from adjoin.core import dtypes, tape
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite, Primitive
 from adjoin.core.tensor import Axes, Tensor, require_tensors
 from adjoin.core.value import Shape, Value
 from adjoin.ops.creation import iota
 from adjoin.ops.elementwise import exp, isfinite, isnan, log, sqrt, square, to_dtype, where
+from adjoin.ops.joining import pad
 from adjoin.ops.shapes import as_axes, replaced
-from adjoin.ops.views import broadcast_to
+from adjoin.ops.views import broadcast_to, narrow
 
 AxisTuple = tuple[int, ...]
 
@@ -25,19 +26,24 @@ def reduce(build: Builder, x: Value, *, kind: str, axes: AxisTuple, split: bool 
 
 
 @reduce.gradient
-def _(g: Tensor, out: Tensor, x: Tensor, kind: str, axes: AxisTuple, split: bool = True) -> Tensor:
+def _(g: Tensor, out: Tensor, x: Tensor, kind: str, axes: AxisTuple, split: bool = True) -> Tensor | None:
     if kind == "sum":
         return broadcast_to(g, x.shape)
     if kind == "prod":
-        # With one zero, it gets the product of the others. Its own factor stays in, for higher derivatives.
-        zero = x == 0
-        safe = where(zero, 1, x)
-        zeros, others = total(to_dtype(zero, x.dtype), axes), reduce(safe, kind=kind, axes=axes)
-        partner = total(where(zero, x, 0), axes) - where(zero, x, 0)
-        missing = zeros - to_dtype(zero, x.dtype)
-        return g * others / safe * where(missing == 0, 1, where(missing == 1, partner, 0))
+        return tape.pull_back(lambda x: [_pairwise_product(x, axes)], [x], [g])[0]
     attains = (x == out) | isnan(x)
     return where(attains, g / total(to_dtype(attains, x.dtype), axes), 0)
+
+
+def _pairwise_product(x: Tensor, axes: AxisTuple) -> Tensor:
+    """The product by repeated halving. Its derivative never divides, so zeros and underflow do no harm."""
+    for axis in axes:
+        while x.shape[axis] != 1:
+            half = builtins.max(1, -(-x.shape[axis] // 2))
+            widths = [(0, 2 * half - size if a == axis else 0) for a, size in enumerate(x.shape)]
+            x = pad(x, widths, constant_values=1)
+            x = narrow(x, axis, 0, half) * narrow(x, axis, half, half)
+    return x
 
 
 def total(x: Tensor, axes: AxisTuple) -> Tensor:

@@ -8,7 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adjoin.backend import REDUCTIONS, Access, Backend, DType, Expr, Kernel, Memory, Program, Run, Scatter
+from adjoin.backend import (
+    REDUCTIONS,
+    Access,
+    Backend,
+    DType,
+    Expr,
+    Kernel,
+    Memory,
+    Program,
+    Run,
+    Scatter,
+    dtypes,
+)
 
 Array = NDArray[Any]
 
@@ -31,14 +43,6 @@ def _typed(buffer: Array, dtype: DType) -> Array:
     return buffer[: len(buffer) - len(buffer) % dtype.itemsize].view(dtype.numpy)
 
 
-def _cast(x: Array, source: DType, dtype: DType) -> Array:
-    if not (source.is_float and dtype.is_integer):
-        return x.astype(dtype.numpy)
-    low, high = (np.array(limit, dtype.numpy) for limit in dtype.limits)
-    x = np.nan_to_num(x.astype(np.float64))
-    return np.where(x <= low, low, np.where(x >= high, high, x.astype(dtype.numpy)))
-
-
 def run_kernel(kernel: Kernel, buffers: Sequence[Array]) -> None:
     """Evaluates each expression over the whole grid at once, on buffers of bytes."""
     memory = [_typed(buffer, dtype) for buffer, dtype in zip(buffers, kernel.buffers)]
@@ -56,7 +60,7 @@ def run_kernel(kernel: Kernel, buffers: Sequence[Array]) -> None:
         if node.op == "load":
             return memory[node.attr.buffer][address(node.attr) + sum(args)]
         if node.op == "cast":
-            return _cast(args[0], node.args[0].dtype, node.dtype)
+            return dtypes.converted(args[0], node.dtype)
         if node.op == "bitcast":
             return args[0].view(node.dtype.numpy)
         if node.op in REDUCTIONS:
