@@ -101,7 +101,7 @@ TYPES = [
     (lambda: t(3)[1.0], "index", "1.0"),
     (lambda: F.linear(t(2, 3, dtype=aj.float64), t(4, 3)), "linear", "float64[2, 3]", "float32[4, 3]"),
     (lambda: F.conv2d(ints(1, 1, 3, 3), t(1, 1, 1, 1)), "conv2d", "int64[1, 1, 3, 3]"),
-    (lambda: F.dropout(t(2), t()), "dropout", "expected a number"),
+    (lambda: F.dropout(t(2), t()), "dropout", "expected a Python number"),
     (
         lambda: F.scaled_dot_product_attention(*[t(2, 2)] * 3, scale=t()),
         "attention",
