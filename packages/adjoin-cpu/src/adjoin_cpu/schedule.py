@@ -151,4 +151,6 @@ def split(reduction: Reduction) -> int:
     else:
         results_in_task, shortest = (64, 64)
     wanted = ENOUGH_TASKS // ceil_div(results, results_in_task)
-    return max(1, min(wanted, length // shortest, results * length // (8 * TASK_CYCLES)))
+    # A weight gradient sums over the batch. In halves, each core reads rows that are in its own cache.
+    halves = reduction.product and not reduction.contiguous and length >= max(shortest, results // 128)
+    return max(2 if halves else 1, min(wanted, length // shortest, results * length // (8 * TASK_CYCLES)))
