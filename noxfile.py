@@ -39,8 +39,16 @@ def install(session, *others, cuda=None):
 @nox.session(name="tests-cpu", tags=["tests"])
 def tests_cpu(session):
     """Run the tests on the CPU."""
-    install(session, *groups("test", "torch"))
+    install(session, *groups("test"))
     session.run(*PYTEST, "--device=cpu", "--ignore=tests/cuda", *session.posargs)
+
+
+@nox.session(name="tests-torch")
+def tests_torch(session):
+    """Run the tests that compare with PyTorch, which is a large download."""
+    install(session, *groups("test", "torch"))
+    files = [path for path in sorted(ROOT.glob("tests/test_*.py")) if '"torch"' in path.read_text("utf-8")]
+    session.run(*PYTEST, "--device=cpu", *files, *session.posargs)
 
 
 @nox.session(name="tests-cuda", tags=["tests"])

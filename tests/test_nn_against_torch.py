@@ -75,6 +75,8 @@ def test_layer(name, wrap):
         ("SGD", {}),
         ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
         ("SGD", {"momentum": 0.5, "nesterov": True}),
+        ("RMSprop", {"alpha": 0.9}),
+        ("RMSprop", {"momentum": 0.5, "centered": True, "weight_decay": 0.1}),
         ("Adam", {"weight_decay": 0.1, "betas": (0.0, 0.9)}),
         ("AdamW", {"weight_decay": 0.2, "eps": 1e-3}),
     ],

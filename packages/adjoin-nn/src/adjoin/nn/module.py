@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 
 import adjoin as aj
 from adjoin import Device, DType, Tensor
-from adjoin.core.modes import modes
+from adjoin.core.modes import is_tracing
 from adjoin.nn.parameter import Parameter
 
 
@@ -145,7 +145,7 @@ class Module:
 
         Every parameter stays the same object, so optimizers and tied weights go on working.
         """
-        if modes.tracer is not None:
+        if is_tracing():
             raise aj.TraceError(
                 "a compiled function cannot move or convert a module; do that before the call"
             )

@@ -2,7 +2,7 @@
 
 import adjoin as aj
 from adjoin import Tensor
-from adjoin.core.modes import modes
+from adjoin.core.modes import is_tracing
 from adjoin.core.tensor import require_tensors
 
 
@@ -13,7 +13,7 @@ class Parameter(Tensor):
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         require_tensors("Parameter", data)
-        if modes.tracer is not None:
+        if is_tracing():
             raise aj.TraceError("a compiled function cannot create parameters; build the model outside it")
         super().__init__(data._value)
         self.requires_grad = requires_grad

@@ -84,12 +84,17 @@ class Optimizer:
             group.set_rate(lr)
 
     def step(
-        self, grads: Mapping[Tensor, Tensor] | None = None, *, max_norm: float | None = None
+        self,
+        grads: Mapping[Tensor, Tensor] | None = None,
+        *,
+        max_norm: float | None = None,
+        only_if: Tensor | None = None,
     ) -> Tensor | None:
         """Updates each parameter that has a gradient in `grads`.
 
         With `max_norm`, the gradients of this optimizer's parameters are first scaled down together to at
-        most that norm, and their norm before that is returned.
+        most that norm, and their norm before that is returned. Where the 0-d boolean `only_if` is false,
+        nothing changes.
         """
         if not isinstance(grads, Mapping):
             raise TypeError("step needs the gradients: write `opt.step(loss.backward())`")
@@ -107,10 +112,12 @@ class Optimizer:
             norm = None if max_norm is None else Gradients(own).norm()
             scale = [] if norm is None else [aj.minimum(max_norm / (norm + 1e-6), 1.0)]
             for group in self.param_groups:
-                self._step_group(group, own, scale)
+                self._step_group(group, own, scale, only_if)
         return norm
 
-    def _step_group(self, group: Group, grads: Mapping[Tensor, Tensor], scale: Sequence[Tensor]) -> None:
+    def _step_group(
+        self, group: Group, grads: Mapping[Tensor, Tensor], scale: Sequence[Tensor], only_if: Tensor | None
+    ) -> None:
         indices = tuple([i for i, p in enumerate(group.params) if p in grads])
         if not indices:
             return
@@ -120,7 +127,10 @@ class Optimizer:
         for index, p in zip(indices, params):
             targets += [p, *group.state_of(index, names)]
         settings = tuple([(key, _frozen(group.settings[key])) for key in self.defaults if key != "lr"])
-        others = [*[grads[p] for p in params], group.rate, fault(params[0].device), *scale]
+        failure = (
+            fault(params[0].device) if only_if is None else aj.where(only_if, fault(params[0].device), 1)
+        )
+        others = [*[grads[p] for p in params], group.rate, failure, *scale]
         _optimizer_step.update(targets, *others, kind=type(self), indices=indices, settings=settings)
 
     def zero_grad(self) -> None:

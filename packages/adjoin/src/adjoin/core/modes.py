@@ -37,6 +37,11 @@ def using(**changes: Any) -> Iterator[None]:
         vars(modes).update(before)
 
 
+def is_tracing() -> bool:
+    """Whether this thread's ops are being recorded, and not run."""
+    return modes.tracer is not None
+
+
 def untraced() -> AbstractContextManager[None]:
     """A block that really runs, even while a function is being traced."""
     return using(tracer=None, grad=False, autocast=None)

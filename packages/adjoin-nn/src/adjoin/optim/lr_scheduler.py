@@ -1,0 +1,193 @@
+"""Schedules of the learning rate, with PyTorch's names. Call `step()` after each update, or each epoch.
+
+`step()` works inside a compiled function too. There the count and the rate are computed on the device.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import adjoin as aj
+from adjoin.core.modes import is_tracing
+from adjoin.optim.optimizer import Optimizer
+
+__all__ = [
+    "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "OneCycleLR", "SequentialLR",
+    "StepLR",
+]  # fmt: skip
+
+
+def _descent(fraction: Any) -> Any:
+    """Half a cosine wave: from 1 at 0 down to 0 at 1."""
+    return (1 + (math.cos if isinstance(fraction, float) else aj.cos)(math.pi * fraction)) / 2
+
+
+class LRScheduler:
+    """The base of schedules. A subclass sets its attributes, calls this constructor, and writes `rate`."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
+        # Kept in the groups, so that several schedules on one optimizer agree on where it started.
+        self.base_lrs = [
+            float(group.setdefault("initial_lr", group["lr"])) for group in optimizer.param_groups
+        ]
+        self._go_to(0)
+
+    def rate(self, base: float, step: Any) -> Any:
+        """The rate after `step` steps, for a group that started at `base`. Under `aj.compile`, a kernel."""
+        raise NotImplementedError
+
+    def step(self) -> None:
+        """Moves on by one, and sets the optimizer's rates."""
+        if is_tracing():
+            self._step_on_device()
+        else:
+            self._go_to(self.last_epoch + 1)
+
+    @property
+    def last_epoch(self) -> int:
+        """The number of steps so far."""
+        return int(self._count) if self._known is None else self._known
+
+    def _go_to(self, step: int) -> None:
+        groups = self.optimizer.param_groups
+        for group, base in zip(groups, self.base_lrs):
+            group["lr"] = self.rate(base, step)
+        self._count = aj.asarray(step, device=groups[0].rate.device)
+        self._known: int | None = step  # saves waiting for the device
+
+    def _step_on_device(self) -> None:
+        self._count += 1
+        self._known = None
+        for group, base in zip(self.optimizer.param_groups, self.base_lrs):
+            group["lr"] = aj.kernel(lambda step, base: self.rate(base, step))(self._count, base)
+
+    def get_last_lr(self) -> list[float]:
+        """Each group's rate."""
+        return [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_epoch": self.last_epoch, "base_lrs": list(self.base_lrs)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues a schedule that was built with the same arguments."""
+        step, bases = int(state["last_epoch"]), [float(base) for base in state["base_lrs"]]
+        if len(bases) != len(self.base_lrs):
+            raise ValueError(
+                f"load_state_dict: the state is for {len(bases)} groups, not {len(self.base_lrs)}"
+            )
+        self.base_lrs = bases
+        self._go_to(step)
+
+
+def _positive(schedule: LRScheduler, name: str, steps: int) -> int:
+    if steps < 1:
+        raise ValueError(f"{type(schedule).__name__}: {name} must be at least 1, not {steps}")
+    return steps
+
+
+class LambdaLR(LRScheduler):
+    """The first rate times `lr_lambda(step)`. To step inside `aj.compile`, it must suit `aj.kernel`."""
+
+    def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[Any], Any]) -> None:
+        self.lr_lambda = lr_lambda
+        super().__init__(optimizer)
+
+    def rate(self, base: float, step: Any) -> Any:
+        return base * self.lr_lambda(step)
+
+
+class StepLR(LRScheduler):
+    """Multiplies the rate by `gamma` every `step_size` steps."""
+
+    def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
+        self.step_size, self.gamma = _positive(self, "step_size", step_size), float(gamma)
+        super().__init__(optimizer)
+
+    def rate(self, base: float, step: Any) -> Any:
+        return base * self.gamma ** (step // self.step_size)
+
+
+class ExponentialLR(StepLR):
+    """Multiplies the rate by `gamma` at every step."""
+
+    def __init__(self, optimizer: Optimizer, gamma: float) -> None:
+        super().__init__(optimizer, 1, gamma)
+
+
+class LinearLR(LRScheduler):
+    """A warm-up: the rate's factor goes from `start_factor` to `end_factor` in `total_iters` steps."""
+
+    def __init__(
+        self, optimizer: Optimizer, start_factor: float = 1 / 3, end_factor: float = 1.0, total_iters: int = 5
+    ) -> None:
+        self.start_factor, self.end_factor = start_factor, end_factor
+        self.total_iters = _positive(self, "total_iters", total_iters)
+        super().__init__(optimizer)
+
+    def rate(self, base: float, step: Any) -> Any:
+        done = min(step / self.total_iters, 1.0)
+        return base * (self.start_factor + (self.end_factor - self.start_factor) * done)
+
+
+class CosineAnnealingLR(LRScheduler):
+    """A cosine wave that reaches `eta_min` after `T_max` steps."""
+
+    def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:
+        self.T_max, self.eta_min = _positive(self, "T_max", T_max), eta_min
+        super().__init__(optimizer)
+
+    def rate(self, base: float, step: Any) -> Any:
+        return self.eta_min + (base - self.eta_min) * _descent(step / self.T_max)
+
+
+class OneCycleLR(LRScheduler):
+    """Up from `max_lr / div_factor` for `pct_start` of the steps, then down to `final_div_factor` below that.
+
+    The rate stays at its last value after `total_steps`. Unlike PyTorch's, it leaves the momentum alone.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        max_lr: float | Sequence[float],
+        total_steps: int,
+        *,
+        pct_start: float = 0.3,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+    ) -> None:
+        if not 0 <= pct_start < 1:
+            raise ValueError(f"OneCycleLR: pct_start must be from 0 up to 1, not {pct_start}")
+        self.peak, self.end = pct_start * total_steps - 1, _positive(self, "total_steps", total_steps) - 1
+        self.div_factor, self.final_div_factor = div_factor, final_div_factor
+        groups = optimizer.param_groups
+        for group, top in zip(
+            groups, max_lr if isinstance(max_lr, Sequence) else [max_lr] * len(groups), strict=True
+        ):
+            group["initial_lr"] = top / div_factor
+        super().__init__(optimizer)
+
+    def rate(self, base: float, step: Any) -> Any:
+        top, last = base * self.div_factor, base / self.final_div_factor
+        if self.peak > 0 and step < self.peak:
+            return top + (base - top) * _descent(step / self.peak)
+        return last + (top - last) * _descent(min((step - self.peak) / (self.end - self.peak), 1.0))
+
+
+class SequentialLR(LRScheduler):
+    """One schedule after another, such as a warm-up and a decay. Each counts from its milestone."""
+
+    def __init__(
+        self, optimizer: Optimizer, schedulers: Sequence[LRScheduler], milestones: Sequence[int]
+    ) -> None:
+        if len(milestones) != len(schedulers) - 1 or list(milestones) != sorted(milestones):
+            raise ValueError("SequentialLR: give a milestone between each two schedules, in rising order")
+        self.phases = list(zip([0, *milestones], schedulers))
+        super().__init__(optimizer)
+
+    def rate(self, base: float, step: Any) -> Any:
+        for start, schedule in self.phases[:0:-1]:
+            if step >= start:
+                return schedule.rate(base, step - start)
+        return self.phases[0][1].rate(base, step)

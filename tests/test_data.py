@@ -1,0 +1,98 @@
+"""The data loader: order, collation and resuming."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import adjoin as aj
+from adjoin.data import DataLoader, collate
+
+SOURCES = {
+    "arrays": lambda: (np.arange(10), np.arange(10, dtype="f4") / 2),
+    "tensors": lambda: (aj.arange(10), aj.arange(10) / 2),
+    "samples": lambda: [(i, i / 2) for i in range(10)],
+}
+
+
+def labels(batches):
+    return [x.tolist() for x, _ in batches]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("source", SOURCES)
+def test_each_epoch_has_every_sample_once_in_an_order_from_the_seed(source, workers, device):
+    loader = DataLoader(SOURCES[source](), 4, shuffle=True, seed=1, num_workers=workers)
+    first, second = list(loader), list(loader)
+    assert [len(x) for x, _ in first] == [4, 4, 2] and len(loader) == 3
+    assert sorted(aj.concat([x for x, _ in first]).tolist()) == list(range(10))
+    for x, y in first:
+        assert (x.dtype, y.dtype, y.device, (y * 2).tolist()) == (aj.int64, aj.float32, device, x.tolist())
+    assert labels(first) != labels(second)
+    assert labels(first) == labels(DataLoader(SOURCES["arrays"](), 4, shuffle=True, seed=1))
+
+
+def test_in_order_without_the_last_few():
+    loader = DataLoader({"x": np.arange(5)}, 2, drop_last=True)
+    assert [batch["x"].tolist() for batch in loader] == [[0, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("stop", [1, 3, 4])
+def test_a_saved_position_resumes_at_the_next_batch(stop, tmp_path):
+    loader, resumed = (DataLoader(SOURCES["samples"](), 4, shuffle=True, num_workers=1) for _ in range(2))
+    seen = []
+    for _ in range(3):
+        for x, _ in loader:
+            seen.append(x.tolist())
+            if len(seen) == stop:
+                aj.save(tmp_path / "state", loader.state_dict())
+    resumed.load_state_dict(aj.load(tmp_path / "state"))
+    assert [batch for _ in range(resumed.epoch, 3) for batch in labels(resumed)] == seen[stop:]
+
+
+def test_an_abandoned_epoch_is_not_continued():
+    loader = DataLoader(SOURCES["arrays"](), 4)
+    next(iter(loader))
+    assert len(list(loader)) == 3
+
+
+class Sentence(NamedTuple):
+    tokens: list
+    name: str
+
+
+def test_padding_to_a_multiple():
+    data = [Sentence([1, 2, 3, 4, 5], "a"), Sentence([], "b"), Sentence([6], "c")]
+    first, second = DataLoader(
+        data, 2, collate_fn=functools.partial(collate, pad_to_multiple=4, pad_value=-1)
+    )
+    assert first.tokens.tolist() == [[1, 2, 3, 4, 5, -1, -1, -1], [-1] * 8]
+    assert (first.tokens.dtype, first.name, second.tokens.shape) == (aj.int64, ["a", "b"], (1, 4))
+
+
+def test_an_error_in_a_worker_reaches_the_loop():
+    class Broken:
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            raise OSError(f"sample {index} is unreadable")
+
+    with pytest.raises(OSError, match="sample 0"):
+        list(DataLoader(Broken(), 2, num_workers=2))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: DataLoader((np.zeros(3), np.zeros(4))), r"differ in length: \[3, 4\]"),
+        (lambda: list(DataLoader([[1], [1, 2]], 2)), "pad_to_multiple"),
+        (lambda: list(DataLoader([{"a": 1}, {"b": 1}], 2)), "keys"),
+        (lambda: DataLoader([1], 0), "batch_size"),
+        (lambda: DataLoader([1, 2]).load_state_dict(DataLoader([1]).state_dict()), "'length': 1"),
+    ],
+)
+def test_mistakes(mistake, message):
+    with pytest.raises(ValueError, match=message):
+        mistake()
