@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+import adjoin as aj
 from adjoin.backend import (
     MATH,
     Access,
@@ -280,6 +281,20 @@ def test_matches_the_reference(cuda, case, generic):
             np.testing.assert_allclose(found.astype(float), expected.astype(float), tolerance, tolerance)
         else:
             np.testing.assert_array_equal(found.view(np.uint8), expected.view(np.uint8))
+
+
+def test_float32_division_is_all_but_correctly_rounded(card):
+    edges = np.array([0, -0.0, np.inf, -np.inf, np.nan, 1, -3, 1e-45, 1e-39, 3e38], np.float32)
+    bits = np.random.default_rng(0).integers(0, 2**32, (2, 1 << 20), np.uint32)
+    a, b = np.concatenate([np.reshape(np.meshgrid(edges, edges), (2, -1)), bits.view(np.float32)], axis=1)
+    found = (aj.asarray(a, device=card) / aj.asarray(b, device=card)).numpy()
+    with np.errstate(all="ignore"):
+        expected = a / b
+        ordinary = (abs(a) > 2**-100) & (abs(expected) > 2**-100)
+    np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
+    steps = abs(found.view(np.int32).astype(int) - expected.view(np.int32))
+    assert steps[~np.isnan(expected)].max() <= 1
+    assert steps[ordinary].mean() < 1e-5
 
 
 @pytest.mark.parametrize("arch", [75, 90])

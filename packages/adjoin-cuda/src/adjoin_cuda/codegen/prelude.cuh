@@ -83,7 +83,7 @@ INLINE u16 to_float16(float x) {
 }
 
 // The compiler's division branches, which keeps neighbouring elements from overlapping. This one differs
-// from it only in rounding, for subnormal numbers and for quotients all but halfway between two floats.
+// from it only in rounding, for tiny numbers and for quotients all but halfway between two floats.
 INLINE float divide(float a, float b) {
     float scale = fabsf(b) > 0x1p126f ? 0.25f : fabsf(b) < 0x1p-126f ? 0x1p24f : 1.0f, inverse;
     a *= scale;
