@@ -290,7 +290,7 @@ def test_float32_division_is_all_but_correctly_rounded(card):
     found = (aj.asarray(a, device=card) / aj.asarray(b, device=card)).numpy()
     with np.errstate(all="ignore"):
         expected = a / b
-        ordinary = (abs(a) > 2**-100) & (abs(expected) > 2**-100)
+        ordinary = abs(expected) > 2**-100
     np.testing.assert_array_equal(np.isnan(found), np.isnan(expected))
     steps = abs(found.view(np.int32).astype(int) - expected.view(np.int32))
     assert steps[~np.isnan(expected)].max() <= 1

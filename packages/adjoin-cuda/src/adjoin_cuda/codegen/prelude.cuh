@@ -83,9 +83,11 @@ INLINE u16 to_float16(float x) {
 }
 
 // The compiler's division branches, which keeps neighbouring elements from overlapping. This one differs
-// from it only in rounding, for tiny numbers and for quotients all but halfway between two floats.
+// from it only in rounding, for tiny quotients and for those all but halfway between two floats.
 INLINE float divide(float a, float b) {
-    float scale = fabsf(b) > 0x1p126f ? 0.25f : fabsf(b) < 0x1p-126f ? 0x1p24f : 1.0f, inverse;
+    // Scaling keeps the inverse and the remainder from underflowing.
+    float scale = fabsf(b) > 0x1p126f ? 0.25f : fminf(fabsf(a), fabsf(b)) < 0x1p-100f ? 0x1p50f : 1.0f;
+    float inverse;
     a *= scale;
     b *= scale;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
