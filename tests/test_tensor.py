@@ -11,7 +11,8 @@ import adjoin as aj
 from adjoin.core.dtypes import ALL
 from adjoin.ops.attention import scaled_dot_product_attention
 from adjoin.ops.convolution import conv2d
-from adjoin.ops.losses import cross_entropy, mse_loss
+from adjoin.ops.losses import cross_entropy
+from adjoin.ops.pointwise_losses import mse_loss
 from adjoin.ops.products import linear
 from adjoin.testing.accuracy import assert_close
 

@@ -67,6 +67,18 @@ def _(
     return gradients
 
 
+def _for_each_query_head(op: str, q: Tensor, x: Tensor) -> Tensor:
+    """Keys or values with each head repeated for its group of queries."""
+    if min(q.ndim, x.ndim) < 3 or not x.shape[-3] or q.shape[-3] % x.shape[-3]:
+        raise ValueError(
+            f"{op}: with enable_gqa, the heads (axis -3) of query {q.shape} "
+            f"must be a multiple of those of the keys and values {x.shape}"
+        )
+    *batch, heads, length, size = x.shape
+    repeated = broadcast_to(x[..., None, :, :], (*batch, heads, q.shape[-3] // heads, length, size))
+    return repeated.reshape(*batch, q.shape[-3], length, size)
+
+
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
@@ -75,12 +87,15 @@ def scaled_dot_product_attention(
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """`softmax(query @ key.mT * scale) @ value`, where `scale` defaults to `D ** -0.5`.
 
     The shapes are `(..., queries, D)`, `(..., keys, D)` and `(..., keys, Dv)`. A boolean `attn_mask` is true
     where a query may see a key; a float one is added to the scores. With `is_causal`, query `i` sees keys up
     to `i`. A query with no key gives zeros.
+
+    With `enable_gqa`, keys and values may have fewer heads (axis -3), each shared by a group of queries.
     """
     name = "scaled_dot_product_attention"
     q, k, v = layer_operands(name, query, key, value)
@@ -89,6 +104,8 @@ def scaled_dot_product_attention(
             f"{name}: query {q.shape}, key {k.shape} and value {v.shape} "
             "must be (..., queries, D), (..., keys, D) and (..., keys, Dv)"
         )
+    if enable_gqa:
+        k, v = _for_each_query_head(name, q, k), _for_each_query_head(name, q, v)
     batch = broadcast(name, q.shape[:-2], k.shape[:-2], v.shape[:-2])
     heads = math.prod(batch[:-1]), math.prod(batch[-1:])
 

@@ -8,9 +8,23 @@ from adjoin.core.tensor import Tensor
 from adjoin.ops.elementwise import to_dtype
 from adjoin.ops.joining import pad
 from adjoin.ops.products import contract, layer_operands, product_operands
-from adjoin.ops.shapes import as_pair
 from adjoin.ops.views import contiguous, flip
-from adjoin.ops.windows import Pair, channels_first, channels_last, check_images, margins, patches, unpatch
+from adjoin.ops.windows import (
+    Pair,
+    Setting,
+    as_images,
+    as_setting,
+    channels_first,
+    channels_last,
+    check_rank,
+    check_window,
+    like_input,
+    margins,
+    patches,
+    unpatch,
+)
+
+_WINDOW = {1: "k", 2: "kh, kw"}
 
 
 def _grouped_patches(x: Tensor, size: Sequence[int], stride: Pair, dilation: Pair, groups: int) -> Tensor:
@@ -91,87 +105,153 @@ _conv2d_weight_grad.gradient(
 )
 
 
+def _biased(y: Tensor, bias: Sequence[Tensor]) -> Tensor:
+    return y + bias[0].reshape(-1, 1, 1) if bias else y
+
+
+def _convolve(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Setting,
+    padding: Setting | str,
+    dilation: Setting,
+    groups: int,
+) -> Tensor:
+    op = f"conv{rank}d"
+    operands = layer_operands(op, x, weight, bias)
+    check_rank(op, x, rank)
+    if weight.ndim != rank + 2 or groups < 1 or weight.shape[0] % groups:
+        raise ValueError(
+            f"{op}: weight {weight.shape} must be (out, in, {_WINDOW[rank]}), with `out` in {groups} groups"
+        )
+    strides, dilations = (
+        as_setting(op, "stride", stride, 1, rank),
+        as_setting(op, "dilation", dilation, 1, rank),
+    )
+    if (channels := x.shape[-rank - 1]) != weight.shape[1] * groups:
+        raise ValueError(
+            f"{op}: input {x.shape} has {channels} channels, "
+            f"but weight {weight.shape} with groups={groups} needs {weight.shape[1] * groups}"
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"{op}: bias {bias.shape} must have one entry for each filter of {weight.shape}")
+    if padding == "same" and strides == (1, 1):
+        reach = [(k - 1) * d for k, d in zip(weight.shape[2:], dilations[-rank:])]
+        padding = [r // 2 for r in reach]
+        if any(r % 2 for r in reach):
+            operands[0] = pad(x, [(0, 0)] * (x.ndim - rank) + [(0, r % 2) for r in reach])
+    elif isinstance(padding, str):
+        if padding != "valid":
+            raise ValueError(f"{op}: padding {padding!r} must be 'valid', or 'same' with a stride of 1")
+        padding = 0
+    paddings = as_setting(op, "padding", padding, 0, rank)
+    check_window(op, operands[0], weight.shape[2:], paddings, dilations)
+    x, weight, *rest = product_operands(op, operands)
+    images, filters = as_images(x, rank), as_images(weight, rank)
+    y = _conv2d(images, filters, stride=strides, padding=paddings, dilation=dilations, groups=groups)
+    return like_input(_biased(y, rest), x, rank)
+
+
 def conv2d(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] | str = 0,
-    dilation: int | Sequence[int] = 1,
+    stride: Setting = 1,
+    padding: Setting | str = 0,
+    dilation: Setting = 1,
     groups: int = 1,
 ) -> Tensor:
     """Correlates `x (N, C, H, W)` with `weight (out, C / groups, kh, kw)`, and adds `bias (out,)`.
 
     `padding` may also be "valid", or "same" with a stride of 1. The batch axis may be left out.
     """
-    _, *weights = layer_operands("conv2d", x, weight, bias)
-    if x.ndim == 3:
-        return conv2d(x[None], weight, bias, stride, padding, dilation, groups)[0]
-    if weight.ndim != 4 or groups < 1 or weight.shape[0] % groups:
+    return _convolve(2, x, weight, bias, stride, padding, dilation, groups)
+
+
+def conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Setting = 1,
+    padding: Setting | str = 0,
+    dilation: Setting = 1,
+    groups: int = 1,
+) -> Tensor:
+    """As `conv2d`, for `x (N, C, L)` and `weight (out, C / groups, k)`."""
+    return _convolve(1, x, weight, bias, stride, padding, dilation, groups)
+
+
+def _convolve_transposed(
+    rank: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Setting,
+    padding: Setting,
+    output_padding: Setting,
+    groups: int,
+    dilation: Setting,
+) -> Tensor:
+    op = f"conv_transpose{rank}d"
+    operands = layer_operands(op, x, weight, bias)
+    check_rank(op, x, rank)
+    channels = x.shape[-rank - 1]
+    if weight.ndim != rank + 2 or channels != weight.shape[0] or groups < 1 or channels % groups:
         raise ValueError(
-            f"conv2d: weight {weight.shape} must be (out, in, kh, kw), with `out` in {groups} groups"
+            f"{op}: input {x.shape} needs a weight ({channels}, out, {_WINDOW[rank]}), not {weight.shape}, "
+            f"with the channels in {groups} groups"
         )
-    strides, dilations = as_pair("conv2d", "stride", stride, 1), as_pair("conv2d", "dilation", dilation, 1)
-    if x.ndim == 4 and x.shape[1] != weight.shape[1] * groups:
+    if bias is not None and bias.shape != (weight.shape[1] * groups,):
+        raise ValueError(f"{op}: bias {bias.shape} must have {weight.shape[1] * groups} entries")
+    strides, dilations = (
+        as_setting(op, "stride", stride, 1, rank),
+        as_setting(op, "dilation", dilation, 1, rank),
+    )
+    paddings = as_setting(op, "padding", padding, 0, rank)
+    extras = as_setting(op, "output_padding", output_padding, 0, rank)
+    x, weight, *rest = product_operands(op, operands)
+    images, filters = as_images(x, rank), as_images(weight, rank)
+    axes = zip(images.shape[2:], filters.shape[2:], strides, paddings, dilations, extras)
+    size = tuple((n - 1) * s - 2 * p + (k - 1) * d + extra + 1 for n, k, s, p, d, extra in axes)
+    if min(*size, *images.shape[2:], *weight.shape[2:]) < 1 or any(e >= s for e, s in zip(extras, strides)):
         raise ValueError(
-            f"conv2d: input {x.shape} has {x.shape[1]} channels, "
-            f"but weight {weight.shape} with groups={groups} needs {weight.shape[1] * groups}"
+            f"{op}: input {x.shape} and weight {weight.shape} leave nothing after padding {padding}, "
+            f"or output_padding {output_padding} is not below the stride {stride}"
         )
-    if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"conv2d: bias {bias.shape} must have one entry for each filter of {weight.shape}")
-    if padding == "same" and strides == (1, 1):
-        reach = [(k - 1) * d for k, d in zip(weight.shape[2:], dilations)]
-        padding = [r // 2 for r in reach]
-        if x.ndim == 4 and any(r % 2 for r in reach):
-            x = pad(x, [(0, 0), (0, 0), *[(0, r % 2) for r in reach]])
-    elif isinstance(padding, str):
-        if padding != "valid":
-            raise ValueError(f"conv2d: padding {padding!r} must be 'valid', or 'same' with a stride of 1")
-        padding = 0
-    paddings = as_pair("conv2d", "padding", padding, 0)
-    check_images("conv2d", x, weight.shape[2:], paddings, dilations)
-    x, weight, *rest = product_operands("conv2d", [x, *weights])
-    y = _conv2d(x, weight, stride=strides, padding=paddings, dilation=dilations, groups=groups)
-    return y + rest[0].reshape(-1, 1, 1) if rest else y
+    y = _conv2d_input_grad(
+        images, filters, size=size, stride=strides, padding=paddings, dilation=dilations, groups=groups
+    )
+    return like_input(_biased(y, rest), x, rank)
 
 
 def conv_transpose2d(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: int | Sequence[int] = 1,
-    padding: int | Sequence[int] = 0,
-    output_padding: int | Sequence[int] = 0,
+    stride: Setting = 1,
+    padding: Setting = 0,
+    output_padding: Setting = 0,
     groups: int = 1,
-    dilation: int | Sequence[int] = 1,
+    dilation: Setting = 1,
 ) -> Tensor:
     """The transpose of `conv2d`, for `x (N, C, H, W)` and `weight (C, out / groups, kh, kw)`.
 
     Several sizes convolve to the same one: `output_padding`, below the stride, says which is meant.
     """
-    name = "conv_transpose2d"
-    operands = layer_operands(name, x, weight, bias)
-    if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[0] or groups < 1 or x.shape[1] % groups:
-        raise ValueError(
-            f"{name}: input {x.shape} and weight {weight.shape} must be (batch, channels, height, width) "
-            f"and (channels, out, kh, kw), with the channels in {groups} groups"
-        )
-    if bias is not None and bias.shape != (weight.shape[1] * groups,):
-        raise ValueError(f"{name}: bias {bias.shape} must have {weight.shape[1] * groups} entries")
-    strides, dilations = as_pair(name, "stride", stride, 1), as_pair(name, "dilation", dilation, 1)
-    paddings, extras = (
-        as_pair(name, "padding", padding, 0),
-        as_pair(name, "output_padding", output_padding, 0),
-    )
-    axes = zip(x.shape[2:], weight.shape[2:], strides, paddings, dilations, extras)
-    size = tuple((n - 1) * s - 2 * p + (k - 1) * d + extra + 1 for n, k, s, p, d, extra in axes)
-    if min(*size, *x.shape[2:], *weight.shape[2:]) < 1 or any(e >= s for e, s in zip(extras, strides)):
-        raise ValueError(
-            f"{name}: input {x.shape} and weight {weight.shape} leave no image after padding {paddings}, "
-            f"or output_padding {extras} is not below the stride {strides}"
-        )
-    x, weight, *rest = product_operands(name, operands)
-    y = _conv2d_input_grad(
-        x, weight, size=size, stride=strides, padding=paddings, dilation=dilations, groups=groups
-    )
-    return y + rest[0].reshape(-1, 1, 1) if rest else y
+    return _convolve_transposed(2, x, weight, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Setting = 1,
+    padding: Setting = 0,
+    output_padding: Setting = 0,
+    groups: int = 1,
+    dilation: Setting = 1,
+) -> Tensor:
+    """As `conv_transpose2d`, for `x (N, C, L)` and `weight (C, out / groups, k)`."""
+    return _convolve_transposed(1, x, weight, bias, stride, padding, output_padding, groups, dilation)

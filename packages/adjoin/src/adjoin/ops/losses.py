@@ -1,21 +1,35 @@
-"""Losses."""
+"""Losses over classes, and what all losses share."""
+
+import math
+from typing import Any
 
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite
 from adjoin.core.tensor import Tensor, require_tensors
-from adjoin.ops.activations import statistic_type
+from adjoin.ops.activations import log_softmax, statistic_type
 from adjoin.ops.bounds import as_int64, check_indices
-from adjoin.ops.creation import iota
-from adjoin.ops.elementwise import exp, log, maximum, square, to_dtype, where, widened
+from adjoin.ops.creation import as_number, iota
+from adjoin.ops.elementwise import exp, log, maximum, to_dtype, where, widened
+from adjoin.ops.kernel import builtin
 from adjoin.ops.reductions import shifted_exp
 from adjoin.ops.shapes import as_axis
 from adjoin.ops.views import moveaxis
 
 
-def _check_reduction(op: str, reduction: str) -> None:
-    if reduction not in ("mean", "sum", "none"):
-        raise ValueError(f"{op}: reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+def check_reduction(op: str, reduction: str, *others: str) -> None:
+    if reduction not in (known := ("mean", "sum", "none", *others)):
+        raise ValueError(f"{op}: reduction must be one of {', '.join(map(repr, known))}, not {reduction!r}")
+
+
+def reduced(losses: Tensor, reduction: str) -> Tensor:
+    return losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum()
+
+
+@builtin
+def weighted_log(weight: Any, logarithm: Any) -> Any:
+    """The product, in which what is impossible costs nothing if it has no weight."""
+    return weight * where((weight == 0) & (logarithm == -math.inf), 0, logarithm)
 
 
 def _counted(labels: Tensor, ignore_index: int, dtype: DType) -> Tensor:
@@ -64,49 +78,108 @@ def _(
     return to_dtype(where(labels[..., None] == ignore_index, 0, errors * g[..., None]), logits.dtype)
 
 
+@Composite
+def _class_loss(
+    x: Tensor,
+    target: Tensor,
+    *weight: Tensor,
+    is_logits: bool,
+    smoothing: float,
+    ignore_index: int,
+    reduction: str,
+    dtype: DType,
+) -> Tensor:
+    """The general case: labels become a distribution over the classes, as soft targets already are."""
+    logs = log_softmax(widened(x)) if is_logits else widened(x)
+    gain = to_dtype(weight[0], logs.dtype) if weight else 1
+
+    def losses(distribution: Tensor, logs: Tensor) -> Tensor:
+        if smoothing:
+            distribution = distribution * (1 - smoothing) + smoothing / max(x.shape[-1], 1)
+        return -weighted_log(distribution * gain, logs).sum(-1)
+
+    if target.dtype.is_float:
+        return to_dtype(reduced(losses(to_dtype(target, logs.dtype), logs), reduction), dtype)
+    counts = (as_int64(target) != ignore_index)[..., None]
+    chosen = _is_label(x, as_int64(target)) & counts
+    each = losses(to_dtype(chosen, logs.dtype), where(counts if smoothing else chosen, logs, 0))
+    if reduction != "mean":
+        return to_dtype(reduced(each, reduction), dtype)
+    mass = (to_dtype(chosen, logs.dtype) * gain).sum()
+    return to_dtype(each.sum() / where(mass == 0, 1, mass), dtype)
+
+
+def _class_operands(
+    op: str, x: Tensor, target: Tensor, weight: Tensor | None, axis: int | None, ignore: int, soft: bool
+) -> list[Tensor]:
+    """The operands, checked and with the classes last. With `soft`, the target may be probabilities."""
+    weights = [] if weight is None else [weight]
+    require_tensors(op, x, target, *weights)
+    if axis is None and x.ndim > 2:
+        raise ValueError(f"{op}: say which axis of input {x.shape} holds the classes, such as axis=-1")
+    axis = as_axis(op, -1 if axis is None else axis, x.ndim)
+    rows = x if axis == x.ndim - 1 else moveaxis(x, axis, -1)
+    if weight is not None and weight.shape != rows.shape[-1:]:
+        raise ValueError(
+            f"{op}: weight {weight.shape} must have one entry for each of {rows.shape[-1]} classes"
+        )
+    if soft and target.dtype.is_float and target.shape == x.shape:
+        if ignore >= 0:
+            raise ValueError(f"{op}: ignore_index needs integer labels, not {target._value.spec}")
+        return [rows, moveaxis(target, axis, -1), *weights]
+    if target.shape != rows.shape[:-1]:
+        other = ", or floating-point probabilities of its own shape" if soft else ""
+        raise ValueError(
+            f"{op}: input {x.shape} needs labels {rows.shape[:-1]}{other}, not {target.dtype} {target.shape}"
+        )
+    check_indices(op, target, rows.shape[-1], from_end=False, ignore=ignore)
+    return [rows, target, *weights]
+
+
 def cross_entropy(
     logits: Tensor,
     labels: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    axis: int | None = None,
+) -> Tensor:
+    """Minus the log-probability that `softmax(logits)` gives to each label.
+
+    Integer `labels` have the shape of `logits` without the class `axis`, which logits of more than two
+    dimensions must name. Labels equal to `ignore_index` count for nothing; if all are, the mean is 0.
+    Floating-point `labels` are soft targets: probabilities, in the shape of `logits`.
+
+    `weight (classes,)` scales each class's loss, and the mean over integer labels is weighted by it.
+    `label_smoothing` is the share of each target that is spread evenly over all classes.
+    """
+    name = "cross_entropy"
+    dtype = statistic_type(name, logits)
+    check_reduction(name, reduction)
+    if label_smoothing and not 0 <= as_number(f"{name}: label_smoothing", label_smoothing) <= 1:
+        raise ValueError(f"{name}: label_smoothing must lie between 0 and 1, not {label_smoothing}")
+    operands = _class_operands(name, logits, labels, weight, axis, ignore_index, soft=True)
+    if weight is None and not label_smoothing and not labels.dtype.is_float:
+        return _cross_entropy(*operands, ignore_index=ignore_index, reduction=reduction, dtype=dtype)
+    settings = {"ignore_index": ignore_index, "reduction": reduction, "dtype": dtype}
+    return _class_loss(*operands, is_logits=True, smoothing=float(label_smoothing), **settings)
+
+
+def nll_loss(
+    log_probabilities: Tensor,
+    labels: Tensor,
+    weight: Tensor | None = None,
     *,
     ignore_index: int = -100,
     reduction: str = "mean",
     axis: int | None = None,
 ) -> Tensor:
-    """Minus the log-probability that `softmax(logits)` gives to each integer label.
-
-    `labels` has the shape of `logits` without the class `axis`, which logits of more than two dimensions must
-    name. Labels equal to `ignore_index` count for nothing; if all are, the mean is 0.
-    """
-    dtype = statistic_type("cross_entropy", logits)
-    require_tensors("cross_entropy", logits, labels)
-    _check_reduction("cross_entropy", reduction)
-    if axis is None and logits.ndim > 2:
-        raise ValueError(
-            f"cross_entropy: say which axis of logits {logits.shape} holds the classes, such as axis=-1"
-        )
-    axis = as_axis("cross_entropy", -1 if axis is None else axis, logits.ndim)
-    rows = logits if axis == logits.ndim - 1 else moveaxis(logits, axis, -1)
-    if labels.shape != rows.shape[:-1]:
-        raise ValueError(
-            f"cross_entropy: logits {logits.shape} need labels {rows.shape[:-1]}, not {labels.shape}"
-        )
-    check_indices("cross_entropy", labels, rows.shape[-1], from_end=False, ignore=ignore_index)
-    return _cross_entropy(rows, labels, ignore_index=ignore_index, reduction=reduction, dtype=dtype)
-
-
-@Composite
-def _mse_loss(x: Tensor, target: Tensor, *, reduction: str, dtype: DType) -> Tensor:
-    losses = square(widened(x) - widened(target))
-    return to_dtype(
-        losses if reduction == "none" else losses.mean() if reduction == "mean" else losses.sum(), dtype
+    """Minus the log-probability of each integer label: `cross_entropy` after the `log_softmax`."""
+    dtype = statistic_type("nll_loss", log_probabilities)
+    check_reduction("nll_loss", reduction)
+    operands = _class_operands("nll_loss", log_probabilities, labels, weight, axis, ignore_index, soft=False)
+    return _class_loss(
+        *operands, is_logits=False, smoothing=0.0, ignore_index=ignore_index, reduction=reduction, dtype=dtype
     )
-
-
-def mse_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    """The squared differences of two tensors of the same shape."""
-    dtype = statistic_type("mse_loss", x)
-    require_tensors("mse_loss", x, target)
-    _check_reduction("mse_loss", reduction)
-    if x.shape != target.shape:
-        raise ValueError(f"mse_loss: input {x.shape} and target {target.shape} must have the same shape")
-    return _mse_loss(x, target, reduction=reduction, dtype=dtype)

@@ -1,40 +1,61 @@
-"""Pooling over images."""
+"""Pooling over images, and over signals as images of one row."""
 
-from collections.abc import Sequence
+import math
 
 from adjoin.core import dtypes
 from adjoin.core.op import Composite
-from adjoin.core.tensor import Tensor, require_tensors
-from adjoin.ops.creation import iota
-from adjoin.ops.elementwise import maximum, to_dtype, where, widened
+from adjoin.core.tensor import Tensor
+from adjoin.ops.activations import statistic_type
+from adjoin.ops.creation import iota, ones
+from adjoin.ops.elementwise import maximum, minimum, to_dtype, where, widened
+from adjoin.ops.gather import gather
 from adjoin.ops.joining import pad, stack
 from adjoin.ops.reductions import first_place, reduce
-from adjoin.ops.shapes import as_pair
-from adjoin.ops.views import contiguous
-from adjoin.ops.windows import Pair, channels_first, channels_last, check_images, margins, patches, unpatch
+from adjoin.ops.views import broadcast_to, contiguous
+from adjoin.ops.windows import (
+    Pair,
+    Setting,
+    as_images,
+    as_setting,
+    channels_first,
+    channels_last,
+    check_rank,
+    check_window,
+    like_input,
+    margins,
+    patches,
+    unpatch,
+)
 
-Setting = int | Sequence[int]
 _WINDOW = 2, 4
 """The axes of `patches` that run within a window."""
 
 
-def _settings(op: str, x: Tensor, size: Setting, stride: Setting | None, padding: Setting) -> dict[str, Pair]:
-    require_tensors(op, x)
-    if not x.dtype.is_float:
-        raise TypeError(f"{op}: the input must be floating-point, not {x._value.spec}")
-    sizes, paddings = as_pair(op, "kernel_size", size, 1), as_pair(op, "padding", padding, 0)
+def _settings(
+    op: str, rank: int, x: Tensor, size: Setting, stride: Setting | None, padding: Setting, ceil_mode: bool
+) -> dict[str, Pair]:
+    statistic_type(op, x)
+    check_rank(op, x, rank)
+    sizes, paddings = (
+        as_setting(op, "kernel_size", size, 1, rank),
+        as_setting(op, "padding", padding, 0, rank),
+    )
     if any(2 * p > k for p, k in zip(paddings, sizes)):
-        raise ValueError(f"{op}: padding {paddings} may be at most half of the window {sizes}")
-    check_images(op, x if x.ndim != 3 else x[None], sizes, paddings)
-    return {
-        "size": sizes,
-        "stride": as_pair(op, "stride", size if stride is None else stride, 1),
-        "padding": paddings,
-    }
+        raise ValueError(f"{op}: padding {padding} may be at most half of the window {size}")
+    strides = sizes if stride is None else as_setting(op, "stride", stride, 1, rank)
+    # With `ceil_mode`, a window may reach over the edge by less than a stride.
+    inside = [max(k - s + 1, 1) for k, s in zip(sizes, strides)] if ceil_mode else sizes
+    check_window(op, x, inside[-rank:], paddings)
+    return {"size": sizes, "stride": strides, "padding": paddings}
 
 
-def _pool(op: Composite, x: Tensor, **attrs: object) -> Tensor:
-    return op(x, **attrs) if x.ndim == 4 else op(x[None], **attrs)[0]
+def _overhang(images: Tensor, size: Pair, stride: Pair, padding: Pair) -> tuple[Pair, ...]:
+    """The widths that pad `images` for `ceil_mode`, whose last window must start before they end."""
+    widths = [(0, 0), (0, 0)]
+    for n, k, s, p in zip(images.shape[2:], size, stride, padding):
+        start = min(-(-(n + 2 * p - k) // s), (n + p - 1) // s) * s
+        widths.append((0, max(start + k - n - 2 * p, 0)))
+    return tuple(widths)
 
 
 def _places(size: Pair, chosen: Tensor) -> Tensor:
@@ -71,11 +92,67 @@ def _(g: Tensor, out: list[Tensor], x: Tensor, size: Pair, stride: Pair, padding
     return channels_first(contiguous(padded[:, top : top + height, left : left + width]))
 
 
-def max_pool2d(
-    x: Tensor, kernel_size: Setting, stride: Setting | None = None, padding: Setting = 0
+def _extreme(
+    kind: str, rank: int, x: Tensor, size: Setting, stride: Setting | None, padding: Setting, ceil_mode: bool
 ) -> Tensor:
-    """The largest element of each window of `x (N, C, H, W)`. The first such element gets the gradient."""
-    return _pool(_max_pool2d, x, **_settings("max_pool2d", x, kernel_size, stride, padding))
+    op = f"{kind}_pool{rank}d"
+    settings = _settings(op, rank, x, size, stride, padding, ceil_mode)
+    images = as_images(x if kind == "max" else -x, rank)
+    if ceil_mode:
+        images = pad(images, _overhang(images, **settings), constant_values=-math.inf)
+    y = like_input(_max_pool2d(images, **settings), x, rank)
+    return y if kind == "max" else -y
+
+
+def max_pool2d(
+    x: Tensor,
+    kernel_size: Setting,
+    stride: Setting | None = None,
+    padding: Setting = 0,
+    *,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """The largest element of each window of `x (N, C, H, W)`. The first such element gets the gradient.
+
+    `stride` defaults to the window's size. `ceil_mode` keeps a last window that reaches over the edge.
+    """
+    return _extreme("max", 2, x, kernel_size, stride, padding, ceil_mode)
+
+
+def max_pool1d(
+    x: Tensor,
+    kernel_size: Setting,
+    stride: Setting | None = None,
+    padding: Setting = 0,
+    *,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """As `max_pool2d`, for `x (N, C, L)`."""
+    return _extreme("max", 1, x, kernel_size, stride, padding, ceil_mode)
+
+
+def min_pool2d(
+    x: Tensor,
+    kernel_size: Setting,
+    stride: Setting | None = None,
+    padding: Setting = 0,
+    *,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """As `max_pool2d`, for the smallest element."""
+    return _extreme("min", 2, x, kernel_size, stride, padding, ceil_mode)
+
+
+def min_pool1d(
+    x: Tensor,
+    kernel_size: Setting,
+    stride: Setting | None = None,
+    padding: Setting = 0,
+    *,
+    ceil_mode: bool = False,
+) -> Tensor:
+    """As `min_pool2d`, for `x (N, C, L)`."""
+    return _extreme("min", 1, x, kernel_size, stride, padding, ceil_mode)
 
 
 @Composite
@@ -83,11 +160,62 @@ def _avg_pool2d(x: Tensor, *, size: Pair, stride: Pair, padding: Pair) -> Tensor
     return channels_first(patches(pad(channels_last(x), margins(padding)), size, stride).mean(_WINDOW))
 
 
-def avg_pool2d(
-    x: Tensor, kernel_size: Setting, stride: Setting | None = None, padding: Setting = 0
+@Composite
+def _partial_avg_pool2d(
+    x: Tensor, *, size: Pair, stride: Pair, padding: Pair, overhang: tuple[Pair, ...], count_padding: bool
 ) -> Tensor:
-    """The mean of each window of `x (N, C, H, W)`. Padding counts as zeros."""
-    return _pool(_avg_pool2d, x, **_settings("avg_pool2d", x, kernel_size, stride, padding))
+    """Each window's mean, over the share of it that counts."""
+    counts = ones((1, 1, *x.shape[2:]), dtype=x.dtype.wide, device=x.device)
+    widths = [(p, p) for p in (0, 0, *padding)]
+    counts = pad(pad(counts, widths, constant_values=int(count_padding)), overhang)
+    means = _avg_pool2d(pad(widened(x), overhang), size=size, stride=stride, padding=padding)
+    return to_dtype(means / _avg_pool2d(counts, size=size, stride=stride, padding=(0, 0)), x.dtype)
+
+
+def _average(
+    rank: int,
+    x: Tensor,
+    size: Setting,
+    stride: Setting | None,
+    padding: Setting,
+    ceil_mode: bool,
+    count_padding: bool,
+) -> Tensor:
+    op = f"avg_pool{rank}d"
+    settings = _settings(op, rank, x, size, stride, padding, ceil_mode)
+    images = as_images(x, rank)
+    if count_padding and not ceil_mode:
+        return like_input(_avg_pool2d(images, **settings), x, rank)
+    overhang = _overhang(images, **settings) if ceil_mode else ((0, 0),) * 4
+    y = _partial_avg_pool2d(images, **settings, overhang=overhang, count_padding=count_padding)
+    return like_input(y, x, rank)
+
+
+def avg_pool2d(
+    x: Tensor,
+    kernel_size: Setting,
+    stride: Setting | None = None,
+    padding: Setting = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """The mean of each window of `x (N, C, H, W)`. Padding counts as zeros, if `count_include_pad`.
+
+    Otherwise as `max_pool2d`.
+    """
+    return _average(2, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+
+def avg_pool1d(
+    x: Tensor,
+    kernel_size: Setting,
+    stride: Setting | None = None,
+    padding: Setting = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    """As `avg_pool2d`, for `x (N, C, L)`."""
+    return _average(1, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
 @Composite
@@ -106,7 +234,44 @@ def _adaptive_avg_pool2d(x: Tensor, *, size: Pair) -> Tensor:
     return to_dtype(y, x.dtype)
 
 
+@Composite
+def _adaptive_max_pool2d(x: Tensor, *, size: Pair) -> Tensor:
+    # Cells may overlap and differ in size. Each is laid out at the largest size, repeating its last element.
+    y, window = channels_last(x), []
+    for axis, count in enumerate(size, 1):
+        length = y.shape[axis]
+        window.append(max(-(-(i + 1) * length // count) - i * length // count for i in range(count)))
+        if length % count:
+            cells = iota(size=count, device=x.device)[:, None]
+            places = cells * length // count + iota(size=window[-1], device=x.device)
+            index = minimum(places, ((cells + 1) * length - 1) // count).reshape(-1)
+            y = gather(y, broadcast_to(index, y.shape[:axis] + index.shape), batch=axis)
+    return _max_pool2d(channels_first(y), size=tuple(window), stride=tuple(window), padding=(0, 0))
+
+
+def _adaptive(kind: str, rank: int, x: Tensor, output_size: Setting) -> Tensor:
+    op = f"adaptive_{kind}_pool{rank}d"
+    _settings(op, rank, x, 1, 1, 0, False)
+    pool = _adaptive_avg_pool2d if kind == "avg" else _adaptive_max_pool2d
+    size = as_setting(op, "output_size", output_size, 1, rank)
+    return like_input(pool(as_images(x, rank), size=size), x, rank)
+
+
 def adaptive_avg_pool2d(x: Tensor, output_size: Setting) -> Tensor:
     """The means over a grid of `output_size` cells laid on each image of `x (N, C, H, W)`."""
-    _settings("adaptive_avg_pool2d", x, 1, 1, 0)
-    return _pool(_adaptive_avg_pool2d, x, size=as_pair("adaptive_avg_pool2d", "output_size", output_size, 1))
+    return _adaptive("avg", 2, x, output_size)
+
+
+def adaptive_avg_pool1d(x: Tensor, output_size: Setting) -> Tensor:
+    """As `adaptive_avg_pool2d`, for `x (N, C, L)`."""
+    return _adaptive("avg", 1, x, output_size)
+
+
+def adaptive_max_pool2d(x: Tensor, output_size: Setting) -> Tensor:
+    """As `adaptive_avg_pool2d`, for the largest element. The first such element gets the gradient."""
+    return _adaptive("max", 2, x, output_size)
+
+
+def adaptive_max_pool1d(x: Tensor, output_size: Setting) -> Tensor:
+    """As `adaptive_max_pool2d`, for `x (N, C, L)`."""
+    return _adaptive("max", 1, x, output_size)

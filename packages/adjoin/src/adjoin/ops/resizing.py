@@ -11,7 +11,7 @@ from adjoin.ops.elementwise import maximum, minimum, to_dtype, widened
 from adjoin.ops.gather import gather
 from adjoin.ops.shapes import as_pair, replaced
 from adjoin.ops.views import broadcast_to, contiguous, expand_dims
-from adjoin.ops.windows import Pair, channels_first, channels_last, check_images
+from adjoin.ops.windows import Pair, channels_first, channels_last
 
 
 def _lines(x: Tensor, axis: int, index: Tensor) -> Tensor:
@@ -59,7 +59,8 @@ def interpolate(
     A factor only sets the size, rounded down: the new pixels always span the same picture as the old.
     """
     statistic_type("interpolate", x)
-    check_images("interpolate", x, (1, 1), (0, 0))
+    if x.ndim != 4 or 0 in x.shape[2:]:
+        raise ValueError(f"interpolate: the input must be (batch, channels, height, width), not {x.shape}")
     if mode not in ("nearest", "bilinear"):
         raise ValueError(f"interpolate: mode must be 'nearest' or 'bilinear', not {mode!r}")
     if size is None and scale_factor is not None:

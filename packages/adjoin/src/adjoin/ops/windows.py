@@ -9,9 +9,12 @@ from adjoin.compiler.stages import Position, Read
 from adjoin.core.op import Primitive
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Value
-from adjoin.ops.shapes import replaced
+from adjoin.ops.shapes import as_pair, integers, replaced
 
 Pair = tuple[int, int]
+Setting = int | Sequence[int]
+
+_AXES = {1: "length", 2: "height, width"}
 
 
 @Primitive
@@ -65,15 +68,43 @@ def unpatch(x: Tensor, image: Sequence[int], stride: Pair, dilation: Pair = (1, 
     return _fold(rows, axis=1, length=image[0], stride=stride[0], dilation=dilation[0])
 
 
-def check_images(op: str, x: Tensor, size: Sequence[int], padding: Pair, dilation: Pair = (1, 1)) -> None:
-    """Refuses anything but a batch of images that a window fits into."""
-    if x.ndim != 4:
-        raise ValueError(f"{op}: the input must be (batch, channels, height, width), not {x.shape}")
-    if any(n + 2 * p <= (k - 1) * d or not k for n, k, p, d in zip(x.shape[2:], size, padding, dilation)):
+def as_setting(op: str, name: str, value: Setting, least: int, rank: int) -> Pair:
+    """A setting for `rank` spatial axes. A signal is an image of one row, whose height gets `least`."""
+    if rank == 2:
+        return as_pair(op, name, value, least)
+    given = integers(op, value)
+    if len(given) != 1 or given[0] < least:
+        raise ValueError(f"{op}: {name} must be one integer of at least {least}, not {value}")
+    return least, given[0]
+
+
+def check_rank(op: str, x: Tensor, rank: int) -> None:
+    """Refuses anything but signals or images with channels, and with or without a batch axis."""
+    if x.ndim - rank not in (1, 2):
+        raise ValueError(f"{op}: the input must be (batch, channels, {_AXES[rank]}), not {x.shape}")
+
+
+def check_window(op: str, x: Tensor, size: Sequence[int], padding: Pair, dilation: Pair = (1, 1)) -> None:
+    """Refuses a window that does not fit into the last axes of `x`, of which it has one or two."""
+    first = -len(size)
+    axes = zip(x.shape[first:], size, padding[first:], dilation[first:])
+    if any(n + 2 * p <= (k - 1) * d or not k for n, k, p, d in axes):
         raise ValueError(
-            f"{op}: a window of {tuple(size)} with dilation {dilation} "
-            f"does not fit input {x.shape} with padding {padding}"
+            f"{op}: a window of {tuple(size)} with dilation {dilation[first:]} "
+            f"does not fit input {x.shape} with padding {padding[first:]}"
         )
+
+
+def as_images(x: Tensor, rank: int) -> Tensor:
+    """What `check_rank` accepts, or a convolution's weight, with four axes."""
+    x = x if x.ndim == rank + 2 else x[None]
+    return x if rank == 2 else x[:, :, None]
+
+
+def like_input(y: Tensor, x: Tensor, rank: int) -> Tensor:
+    """A result without the axes that `as_images` added to `x`."""
+    y = y if rank == 2 else y[:, :, 0]
+    return y if y.ndim == x.ndim else y[0]
 
 
 def channels_last(x: Tensor) -> Tensor:

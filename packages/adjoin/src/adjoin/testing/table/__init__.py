@@ -1,9 +1,19 @@
 """The table of ops: a row for each public function, with samples and an independent reference."""
 
-from adjoin.testing.table import elementwise, indexing, neural, products, random, reductions, shapes
+from adjoin.testing.table import (
+    elementwise,
+    indexing,
+    losses,
+    neural,
+    products,
+    random,
+    rectifiers,
+    reductions,
+    shapes,
+)
 
 ROWS = [
     row
-    for family in (elementwise, shapes, indexing, reductions, products, neural, random)
+    for family in (elementwise, shapes, indexing, reductions, products, neural, rectifiers, losses, random)
     for row in family.ROWS
 ]

@@ -1,4 +1,4 @@
-"""Softmax, normalization, pooling and losses."""
+"""Softmax, normalization, resizing and pooling."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +7,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import adjoin as aj
-from adjoin.ops import activations, losses, normalization, pooling, resizing
+from adjoin.ops import activations, normalization, pooling, resizing
 from adjoin.testing.accuracy import Array
-from adjoin.testing.samples import TRAINING, Row, corner, distinct, given, indices, numbers, positive, sample
+from adjoin.testing.samples import TRAINING, Row, corner, distinct, given, numbers, positive, sample
 from adjoin.testing.table.reductions import logsumexp
 
 
-def _log_softmax(x: Array, axis: int = -1) -> Any:
+def log_softmax(x: Array, axis: int = -1) -> Any:
     return np.where(x == -np.inf, x, x - logsumexp(x, axis, keepdims=True))
 
 
@@ -93,32 +93,28 @@ def _pool(combine: Callable[..., Any], fill: float) -> Callable[..., Any]:
     return pooled
 
 
-def _adaptive_avg_pool2d(x: Array, size: Any) -> Any:
-    def averaging(length: int, cells: int) -> Any:
-        """The matrix that takes each cell's mean over the pixels that it touches."""
-        pixel, cell = np.arange(length), np.arange(cells)[:, None]
-        touches = ((pixel + 1) * cells > cell * length) & (pixel * cells < (cell + 1) * length)
-        return touches / touches.sum(1, keepdims=True)
+def _adaptive(combine: Callable[..., Any], rank: int) -> Callable[..., Any]:
+    def pooled(x: Array, size: Any) -> Any:
+        for axis, cells in zip(range(-rank, 0), np.broadcast_to(size, rank)):
+            length = x.shape[axis]
+            pixel, cell = np.arange(length), np.arange(cells)[:, None]
+            touches = ((pixel + 1) * cells > cell * length) & (pixel * cells < (cell + 1) * length)
+            x = np.stack([combine(x.compress(inside, axis), axis) for inside in touches], axis)
+        return x
 
-    rows, columns = map(averaging, x.shape[-2:], np.broadcast_to(size, 2))
-    return rows @ x @ columns.T
-
-
-def _reduced(each: Array, count: int, reduction: str) -> Any:
-    return {"none": each, "sum": each.sum(), "mean": each.sum() / count}[reduction]
+    return pooled
 
 
-def _cross_entropy(
-    logits: Array, labels: Array, ignore_index: int = -100, reduction: str = "mean", axis: int = -1
-) -> Any:
-    counted = labels.astype(np.int64) != ignore_index
-    chosen = np.expand_dims(np.where(counted, labels, 0), axis)
-    each = -np.take_along_axis(_log_softmax(logits, axis), chosen, axis).squeeze(axis)
-    return _reduced(np.where(counted, each, 0), max(1, int(counted.sum())), reduction)
+def _pool1d(combine: Callable[..., Any], fill: float) -> Callable[..., Any]:
+    def pooled(x: Array, size: int, stride: int, padding: int) -> Any:
+        return _pool(combine, fill)(x[..., None], (size, 1), (stride, 1), (padding, 0))[..., 0]
+
+    return pooled
 
 
-def _mse_loss(x: Array, target: Array, reduction: str = "mean") -> Any:
-    return _reduced((x - target) ** 2, x.size, reduction)
+def _variant(function: Callable[..., Any], reference: Callable[..., Any], *arguments: Any) -> Row:
+    """The row of a pool that is a thin layer over another, whose row tests the dtypes and sizes."""
+    return Row(function, reference, [sample(*arguments)], [], [aj.float32])
 
 
 _LOGITS = [
@@ -130,6 +126,7 @@ _LOGITS = [
 ]
 _NO_LOGITS = [sample(numbers(0, 3)), sample(numbers(3, 0))]
 _IMAGES, _NO_IMAGES, _CHANNEL = numbers(2, 3, 7, 6), numbers(0, 3, 4, 4), numbers(3)
+_SIGNALS = distinct(2, 3, 7)
 _WINDOWS = [
     sample(distinct(2, 3, 7, 6), 3, 2, 1),
     sample(numbers(2, 16, 12, 12), 2),
@@ -139,7 +136,7 @@ _WINDOWS = [
 
 ROWS = [
     Row(activations.softmax, softmax, _LOGITS, _NO_LOGITS, order=2),
-    Row(activations.log_softmax, _log_softmax, _LOGITS, _NO_LOGITS, order=2),
+    Row(activations.log_softmax, log_softmax, _LOGITS, _NO_LOGITS, order=2),
     Row(
         normalization.layer_norm,
         _layer_norm,
@@ -202,34 +199,15 @@ ROWS = [
     Row(pooling.avg_pool2d, _pool(np.mean, 0), _WINDOWS, [sample(_NO_IMAGES, 2)], order=2),
     Row(
         pooling.adaptive_avg_pool2d,
-        _adaptive_avg_pool2d,
+        _adaptive(np.mean, 2),
         [sample(_IMAGES, (1, 3)), sample(numbers(2, 35, 7, 7), 1), sample(numbers(2, 5, 2), 3)],
         [sample(_NO_IMAGES, 2)],
     ),
-    Row(
-        losses.cross_entropy,
-        _cross_entropy,
-        [
-            sample(numbers(5, 11), indices(5, high=4), ignore_index=2),
-            sample(numbers(3, 4099), indices(3, high=4099), reduction="none").on(*TRAINING).but(strided=True),
-            sample(numbers(1031, 10), indices(1031, high=10, dtype=aj.uint8)).on(*TRAINING),
-            sample(numbers(2, 5, 3), indices(2, 3, high=5), reduction="sum", axis=1),
-            sample(numbers(5), indices(high=5)),
-            sample(numbers(2, 3), given([-100, -100], aj.int32)),
-            sample(given([[-np.inf, 0, 1], [-np.inf] * 3]), given([1, -100], aj.int64)),
-        ],
-        [sample(numbers(0, 3), indices(0, high=3))],
-        order=2,
-    ),
-    Row(
-        losses.mse_loss,
-        _mse_loss,
-        [
-            sample(numbers(3, 7), numbers(3, 7)),
-            sample(numbers(3, 4099), numbers(3, 4099), reduction="sum"),
-            sample(numbers(5), numbers(5), reduction="none"),
-        ],
-        [sample(numbers(0, 3), numbers(0, 3), reduction="sum")],
-        order=2,
-    ),
+    _variant(pooling.min_pool2d, _pool(np.min, np.inf), distinct(2, 3, 7, 6), 3, 2, 1),
+    _variant(pooling.adaptive_max_pool2d, _adaptive(np.max, 2), distinct(2, 3, 7, 6), (3, 4)),
+    _variant(pooling.max_pool1d, _pool1d(np.max, -np.inf), _SIGNALS, 3, 2, 1),
+    _variant(pooling.min_pool1d, _pool1d(np.min, np.inf), _SIGNALS, 3, 2, 1),
+    _variant(pooling.avg_pool1d, _pool1d(np.mean, 0), _SIGNALS, 3, 2, 1),
+    _variant(pooling.adaptive_avg_pool1d, _adaptive(np.mean, 1), _SIGNALS, 1),
+    _variant(pooling.adaptive_max_pool1d, _adaptive(np.max, 1), _SIGNALS, 1),
 ]

@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import adjoin as aj
 from adjoin.ops.attention import scaled_dot_product_attention
-from adjoin.ops.convolution import conv2d, conv_transpose2d
+from adjoin.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from adjoin.ops.products import linear
 from adjoin.ops.recurrent import gru, lstm, rnn
 from adjoin.testing.accuracy import Array
@@ -44,9 +44,21 @@ def _conv2d(
     return np.moveaxis(y if bias is None else y + bias, -1, 1)
 
 
+def _conv1d(x: Array, weight: Array, bias: Array, stride: int, padding: int) -> Any:
+    return _conv2d(x[..., None], weight[..., None], bias, (stride, 1), (padding, 0))[..., 0]
+
+
 def _attention(
-    q: Array, k: Array, v: Array, mask: Any = None, is_causal: bool = False, scale: float | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Any = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Any:
+    if enable_gqa:
+        k, v = (np.repeat(x, q.shape[-3] // x.shape[-3], axis=-3) for x in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask
@@ -102,6 +114,10 @@ def _conv_transpose2d(
         stamp = np.concatenate([np.tensordot(part[:, :, i, j], filters, 1) for part, filters in pairs], 1)
         y[:, :, i * stride : i * stride + tall, j * stride : j * stride + wide] += stamp
     return y[:, :, padding : sizes[0] - padding, padding : sizes[1] - padding] + np.reshape(bias, (-1, 1, 1))
+
+
+def _conv_transpose1d(x: Array, weight: Array, bias: Array, stride: int) -> Any:
+    return _conv_transpose2d(x[..., None], weight[..., None], bias, stride)[..., 0]
 
 
 def _heads(batch: tuple[int, ...], queries: int, keys: int, size: int, *mask: Any, **options: Any) -> Sample:
@@ -181,6 +197,7 @@ ROWS = [
             _heads((2,), 7, 5, 8, numbers(7, 5), scale=0.7).on(*TRAINING),
             sample(numbers(2, 2, 2, 6, 3), numbers(2, 1, 4, 3), numbers(4, 5), is_causal=True),
             _heads((2, 4), 1024, 1024, 64, is_causal=True).on(aj.bfloat16).but(large=True),
+            sample(numbers(2, 6, 3, 4), numbers(2, 2, 5, 4), numbers(2, 2, 5, 4), enable_gqa=True),
         ],
         [_heads((0, 2), 3, 5, 8), _heads((2,), 0, 5, 8), _heads((2,), 3, 0, 8).on(*TRAINING)],
         order=2,
@@ -196,5 +213,14 @@ ROWS = [
             sample(numbers(2, 32, 7, 7), numbers(32, 16, 2, 2), stride=2).on(*TRAINING),
         ],
         [sample(numbers(0, 2, 3, 3), numbers(2, 3, 2, 2))],
+    ),
+    # These two are the rows above on images of one row.
+    Row(conv1d, _conv1d, [sample(numbers(2, 3, 9), numbers(4, 3, 3), numbers(4), 2, 1)], [], [aj.float32]),
+    Row(
+        conv_transpose1d,
+        _conv_transpose1d,
+        [sample(numbers(2, 4, 4), numbers(4, 3, 3), numbers(3), 2)],
+        [],
+        [aj.float32],
     ),
 ]
