@@ -150,6 +150,32 @@ def test_a_fast_path_gets_the_layouts_that_it_asks_for():
         assert (aj.ones((3, 3)) @ aj.ones((3, 1))).tolist() == [[3]] * 3
 
 
+@pytest.mark.parametrize("agrees", [True, False])
+def test_a_fast_path_may_write_into_a_concatenation(agrees):
+    class WithProducts(Recording):
+        def claim(self, op, inputs, outputs, attrs):
+            if op != "matmul":
+                return None
+            strides = outputs[0].strides if agrees else (4, 1)
+
+            def call(a, b, out):
+                a, b = a[:24].view("f4").reshape(2, 3), b[:48].view("f4").reshape(3, 4)
+                np.ndarray((2, 4), "f4", out, strides=[4 * stride for stride in strides])[...] = a @ b
+
+            return External("strided", call, ((3, 1), (4, 1)), (strides,))
+
+    def joined(xp, a, b, c):
+        return xp.concat([(a @ b).reshape(2, 2, 2), (a @ c).reshape(2, 2, 2)], axis=1)
+
+    arrays = [
+        np.random.default_rng(i).random(shape, "f4") for i, shape in enumerate([(2, 3), (3, 4), (3, 4)])
+    ]
+    with aj.Device("vendor", WithProducts()) as device:
+        found = aj.compile(lambda *tensors: joined(aj, *tensors))(*map(aj.asarray, arrays))
+    np.testing.assert_array_equal(found.numpy(), joined(np, *arrays))
+    assert len(device.backend.program.steps) == (2 if agrees else 4)
+
+
 def test_a_very_long_chain_compiles():
     def chain(x):
         for _ in range(20_000):

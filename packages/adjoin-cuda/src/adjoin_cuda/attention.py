@@ -38,7 +38,7 @@ def claim(
     if q.dtype.itemsize != 2 or any(size % 8 for size in sizes) or (mask and mask.dtype is not dtypes.bool):
         return None
     wanted = tuple(None if operand is mask else _wanted(operand) for operand in inputs)
-    results = tuple(dense(each.shape, _HEADS_INSIDE if len(each.shape) == 4 else None) for each in outputs)
+    results = tuple(map(_result, outputs))
     arrays = list(map(_array, (*inputs, *outputs), wanted + results))
     causal, scale = bool(attrs["causal"]), float(attrs["scale"])
 
@@ -64,6 +64,14 @@ def _wanted(operand: Operand) -> Strides | None:
     *outer, inner = operand.strides
     whole = all(size == 1 or (stride > 0 and stride % 8 == 0) for size, stride in zip(operand.shape, outer))
     return None if operand.aligned and inner == 1 and whole else dense(operand.shape, _HEADS_INSIDE)
+
+
+def _result(operand: Operand) -> Strides:
+    """The suggested strides if they are those of a larger array, and the heads inside otherwise."""
+    span = sum((size - 1) * stride for size, stride in zip(operand.shape, operand.strides)) + 1
+    if span > math.prod(operand.shape) and _wanted(operand) is None:
+        return operand.strides
+    return dense(operand.shape, _HEADS_INSIDE if len(operand.shape) == 4 else None)
 
 
 def _array(operand: Operand, strides: Strides | None) -> Array:

@@ -90,7 +90,8 @@ class Backend(ABC):
     ) -> External | None:
         """A fast path for one use of a composite op, or None to have it run by its definition.
 
-        No operand is empty. The strides of `outputs` are contiguous, and only a suggestion. Ops with
+        No operand is empty. The strides of `outputs` are a suggestion: contiguous at first, and if the
+        results turn out to be parts of a larger array, those of that array in a second call. Ops with
         float32 products have the attribute `tf32`, which says whether the user allows that precision.
         """
         return None

@@ -36,7 +36,7 @@ class External:
     inputs: tuple[Strides | None, ...]
     """For each input, None to take it as offered, or the dense strides of the aligned copy wanted."""
     outputs: tuple[Strides, ...]
-    """The dense strides of each output."""
+    """The strides of each output: dense ones, or those suggested."""
     workspace: int = 0
 
 

@@ -9,6 +9,7 @@ from adjoin.backend import (
     ALIGNMENT,
     REDUCTIONS,
     Expr,
+    External,
     Operand,
     Scatter,
     Strides,
@@ -199,10 +200,9 @@ class Builder(Interpreter):
                 array.parts.append(source)
             elif piece.spec.size:
                 self.copy_into(part, piece)
-                if gaps:
-                    stage, zeros = array.writers[-1], array.writers[0]
-                    assert isinstance(stage, Stage) and isinstance(zeros, Stage)
-                    stage.after = zeros
+                stage, first = array.writers[-1], array.writers[0]
+                assert isinstance(stage, Stage) and isinstance(first, Stage)
+                stage.after, stage.is_piece = first if gaps else None, not gaps
         return target
 
     def revision(self, x: Value, strides: Strides | None = None) -> Value:
@@ -232,9 +232,11 @@ class Builder(Interpreter):
         given = [value.spec for value in values]
         if not all(spec.size for spec in (*given, *specs)):
             return None
-        external = self.device.backend.claim(
-            op, list(map(_operand, given)), list(map(_operand, specs)), attrs
-        )
+
+        def offer(results: Sequence[Spec]) -> External | None:
+            return self.device.backend.claim(op, [*map(_operand, given)], [*map(_operand, results)], attrs)
+
+        external = offer(specs)
         if external is None:
             return None
         inputs = [x if want is None else self.laid_out(x, want) for x, want in zip(values, external.inputs)]
@@ -242,7 +244,7 @@ class Builder(Interpreter):
             self.empty(spec.shape, spec.dtype, strides) for spec, strides in zip(specs, external.outputs)
         ]
         scratch = [self.empty((external.workspace,), uint8)] if external.workspace else []
-        self.add(Call(external, inputs + outputs + scratch, inputs, outputs + scratch, self.label))
+        self.add(Call(external, inputs + outputs + scratch, inputs, outputs + scratch, self.label, offer))
         return outputs
 
 

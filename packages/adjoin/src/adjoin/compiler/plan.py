@@ -10,6 +10,7 @@ from adjoin.compiler.emit import emit, settle
 from adjoin.compiler.fusion import CallTask, Group, Task, fuse
 from adjoin.compiler.inlining import inline, live
 from adjoin.compiler.memory import Arena, plan_memory
+from adjoin.compiler.redirection import redirect
 from adjoin.compiler.schedule import schedule
 from adjoin.compiler.stages import Array, covers
 from adjoin.core.device import Device
@@ -69,7 +70,8 @@ def compile_graph(
     for array in kept:
         array.pinned = True
 
-    tasks = fuse(inline(live(builder.work, kept), backend.max_buffers), backend.max_buffers)
+    work = redirect(live(builder.work, kept))
+    tasks = fuse(inline(work, backend.max_buffers), backend.max_buffers)
     _settle(tasks, kept)
     slack = 0 if generic else backend.arena_slack
     order, replaces = schedule(tasks, updates, result_arrays, slack // 8)
@@ -153,16 +155,19 @@ def _steps(
 
 def launcher(plan: Plan) -> Launch:
     """The function that runs a generic plan on values. This is the hot path of every eager op."""
+    if not plan.program.steps and not plan.fresh:
+        return lambda values: plan.values(values, ())
     allocate, sizes = plan.device.backend.allocate, plan.program.sizes[plan.inputs :]
-    run = plan.device.backend.link(plan.program, {}) if plan.program.steps else None
+    run = plan.device.backend.link(plan.program, {}) if plan.program.steps else lambda buffers: None
 
     def launch(values: Sequence[Value]) -> Sequence[Value]:
-        new = [Storage(allocate(size), size) for size in sizes]
-        if run:
-            run(
-                [x.buffer if x.offset else x.source.buffer for x in values]
-                + [storage.buffer for storage in new]
-            )
+        buffers, new = [], []
+        for x in values:
+            buffers.append(x.buffer if x.offset else x.source.buffer)
+        for size in sizes:
+            buffers.append(buffer := allocate(size))
+            new.append(Storage(buffer, size))
+        run(buffers)
         return plan.values(values, new)
 
     return launch

@@ -79,6 +79,8 @@ class Stage:
     product: bool = False
     after: "Stage | None" = None
     """A stage that writes the same elements first."""
+    is_piece: bool = False
+    """Whether it only copies its input to a part of an array that nothing else writes."""
 
     @property
     def outputs(self) -> Sequence[Value]:
@@ -94,6 +96,8 @@ class Call:
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     label: str
+    offer: Callable[[Sequence[Spec]], External | None] | None = None
+    """Asks the backend again, with other layouts suggested for the outputs."""
 
 
 class Address(NamedTuple):

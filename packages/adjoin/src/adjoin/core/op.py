@@ -23,6 +23,9 @@ _launches: BoundedCache[tuple[Launch, "Signature"]] = BoundedCache(8192)
 class Op:
     """A function from tensors and hashable attributes to tensors."""
 
+    spans_devices = False
+    """Whether its result is on another device, so that no program can hold it."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self._gradient: Callable[..., Any] | None = None
@@ -76,7 +79,7 @@ class Op:
             tensors = [tracer.resolve(tensor) for tensor in tensors]
             values = [tensor._value for tensor in tensors]
             results = tracer.apply(self, values, attrs)
-        outputs = [Tensor(value) for value in results]
+        outputs = list(map(Tensor, results))
         if modes.grad and self.differentiable:
             for tensor in tensors:
                 if tensor._origin is not None:
@@ -214,7 +217,7 @@ class Pullback(NamedTuple):
     """The inputs that the graph's outputs are the gradients of."""
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        if modes.tracer is not None or len(self.graph.nodes) <= 1:
+        if modes.tracer is not None or not self.graph.nodes or self.graph.nodes[0].op.spans_devices:
             return replay(self.graph, tensors)
         return self.fused.apply(tensors, {})
 
@@ -232,9 +235,25 @@ class Signature:
                 raise TypeError(f"{op.label(attrs)}: {name} must be a Python number, not a tensor")
         self.outputs = [spec.plain() for spec in op.infer(inputs, attrs, self.device)]
         for spec in self.outputs:
+            if spec.size > 2**60:  # so that every position in bytes fits 64 bits
+                raise ValueError(f"{op.label(attrs)}: {spec} would have more than 2**60 elements")
             if spec.dtype not in spec.device.backend.dtypes:
                 raise TypeError(f"{op.label(attrs)}: device {spec.device} has no {spec.dtype}")
+        self.floats = [i for i, spec in enumerate(self.outputs) if spec.dtype.is_float]
+        """The outputs that can have gradients."""
+        self._saves: dict[tuple[bool, ...], Sequence[int]] = {}
         self._pullbacks: dict[tuple[tuple[bool, ...], tuple[bool, ...]], Pullback] = {}
+
+    def saves(self, wanted: tuple[bool, ...]) -> Sequence[int]:
+        """What to keep for the gradients of the `wanted` inputs, by position in `inputs + outputs`."""
+        if wanted not in self._saves:
+            results = self.op.results if isinstance(self.op, Composite) else len(self.outputs)
+            given = tuple(i < results and i in self.floats for i in range(len(self.outputs)))
+            reads = self.pullback(wanted, given).reads if any(given) else ()
+            # A gradient for any further result goes through the definition, which starts from the inputs.
+            inputs = range(len(self.inputs) if results < len(self.outputs) else 0)
+            self._saves[wanted] = sorted({*inputs, *(i for i in reads if i < len(wanted) + len(given))})
+        return self._saves[wanted]
 
     def pullback(self, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> Pullback:
         """The way from the cotangents of the `given` outputs to the gradients of the `wanted` inputs."""

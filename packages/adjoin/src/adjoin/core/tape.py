@@ -83,25 +83,25 @@ def edge(tensor: Tensor) -> Edge | None:
 
 def record(signature: "Signature", inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """Puts a call on the tape. At least one input takes gradients."""
-    results = [(i, out) for i, out in enumerate(outputs) if out._value.spec.dtype.is_float]
-    if not results:
+    if not signature.floats:
         return
-    edges = [edge(tensor) for tensor in inputs]
-    if all(e is None or (type(e) is tuple and e[0].failure) for e in edges):
-        # A running total of spent losses must not grow a tape.
-        newest = max((e for e in edges if type(e) is tuple), key=lambda e: e[0].order)
-        for _, out in results:
-            out._origin = newest
+    edges, wanted, is_live = [], [], False
+    for tensor in inputs:
+        origin = tensor._origin
+        edges.append(tensor if origin is LEAF else origin)
+        wanted.append(origin is not None)
+        is_live = is_live or (origin is not None and not (type(origin) is tuple and origin[0].failure))
+    if not is_live:  # a running total of spent losses must not grow a tape
+        newest = max(filter(None, edges), key=lambda e: e[0].order)
+        for i in signature.floats:
+            outputs[i]._origin = newest
         return
     entry = OpEntry(edges, len(outputs))
     entry.signature = signature
     tensors = [*inputs, *outputs]
-    reads: Sequence[int] = range(len(tensors))
-    if len(outputs) == 1:  # with several, which of them get gradients is not known yet
-        reads = signature.pullback(tuple([e is not None for e in edges]), (True,)).reads
-    entry.saved = {i: tensors[i]._value for i in reads if i < len(tensors)}
-    for i, out in results:
-        out._origin = entry, i
+    entry.saved = {i: tensors[i]._value for i in signature.saves(tuple(wanted))}
+    for i in signature.floats:
+        outputs[i]._origin = entry, i
 
 
 def history(roots: Sequence[Edge | None], since: int = 0) -> list[Entry]:

@@ -13,8 +13,6 @@ from adjoin.core.device import Device
 from adjoin.core.dtypes import DType
 
 Shape = tuple[int, ...]
-MAX_SIZE = 2**60
-"""So that every position in bytes fits 64 bits."""
 
 
 def dense_strides(shape: Shape, order: Sequence[int] | None = None) -> Strides:
@@ -72,8 +70,6 @@ class Spec:
             self = object.__new__(cls)
             self.shape, self.dtype, self.device, self.strides, self.skew = key
             self.size = math.prod(shape)
-            if self.size > MAX_SIZE:
-                raise ValueError(f"shape {shape} has more than 2**60 elements, which no tensor can have")
             axes = range(len(shape))
             moving = iter(sorted((axis for axis in axes if strides[axis]), key=lambda axis: -strides[axis]))
             self.order = tuple([next(moving) if strides[axis] else axis for axis in axes])
@@ -99,6 +95,25 @@ class Spec:
     def plain(self) -> "Spec":
         """The same shape, dtype and device, laid out contiguously."""
         return self._plain or self
+
+
+def strides_as(spec: Spec, shape: Shape) -> Strides | None:
+    """The strides with which the same memory has `shape`, if any do."""
+    runs: list[tuple[int, int]] = []  # the sizes and strides of the evenly spaced runs, innermost first
+    for size, stride in reversed(list(zip(spec.shape, spec.strides))):
+        if runs and stride == runs[-1][0] * runs[-1][1]:
+            runs[-1] = runs[-1][0] * size, runs[-1][1]
+        elif size > 1:
+            runs.append((size, stride))
+    strides, left, stride = [], 1, 0
+    for size in reversed(shape):
+        if left == 1 and size > 1:
+            left, stride = runs.pop(0)
+        if left % size:
+            return None
+        strides.append(stride)
+        left, stride = left // size, stride * size
+    return tuple(reversed(strides))
 
 
 class Storage:

@@ -131,6 +131,8 @@ def rebuild(
 class _Move(Op):
     """A copy to another device, by way of the host."""
 
+    spans_devices = True
+
     def infer(self, specs: Sequence[Spec], attrs: Attrs, device: Device) -> Sequence[Spec]:
         return [Spec(specs[0].shape, specs[0].dtype, attrs["device"])]
 

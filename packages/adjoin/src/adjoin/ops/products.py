@@ -5,13 +5,14 @@ from collections.abc import Sequence
 
 from adjoin.compiler.builder import Builder
 from adjoin.core import dtypes
+from adjoin.core.dtypes import DType
 from adjoin.core.modes import modes
 from adjoin.core.op import Primitive, Product
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Value
 from adjoin.ops.elementwise import common_type, to_dtype, widened
 from adjoin.ops.formula import stretched
-from adjoin.ops.reductions import sum_to, total
+from adjoin.ops.reductions import total
 from adjoin.ops.shapes import broadcast
 from adjoin.ops.views import broadcast_to
 
@@ -35,11 +36,14 @@ def _(g: Tensor, out: Tensor, a: Tensor, b: Tensor, axes: tuple[int, ...]) -> li
     return [gradient(a, b), gradient(b, a)]
 
 
+def product_type(dtype: DType) -> DType:
+    """The dtype in which to multiply operands of `dtype`."""
+    return modes.autocast if modes.autocast and dtype.wide is dtypes.float32 else dtype
+
+
 def product_operands(op: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The operands of a product in one dtype: autocast's if it is on, else the one that they promote to."""
-    dtype = common_type(op, tensors)
-    if modes.autocast and dtype.wide is dtypes.float32:
-        dtype = modes.autocast
+    dtype = product_type(common_type(op, tensors))
     return [to_dtype(x, dtype) for x in tensors]
 
 
@@ -101,13 +105,25 @@ def matmul(a: Tensor, b: Tensor, /) -> Tensor:
 
 @Product
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """What backends claim: a product with its bias."""
     product = _matmul(x, weight.mT)
     return product if bias is None else product + bias
 
 
-@_linear.gradient
-def _(g: Tensor, out: Tensor, x: Tensor, weight: Tensor, *bias: Tensor) -> list[Tensor]:
-    return [_matmul(g, weight), _matmul(g.mT, x), *[sum_to(g, b.shape) for b in bias]]
+@Product
+def _linear_layer(x: Tensor, *weights: Tensor, dtype: DType) -> tuple[Tensor, Tensor, Tensor]:
+    """`_linear` with the casts and reshapes around it, so that a layer is one op. Saves the cast operands."""
+    weight, *bias = [to_dtype(tensor, dtype) for tensor in weights]
+    rows = to_dtype(x, dtype).reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    return _linear(rows, weight, *bias).reshape(*x.shape[:-1], len(weight)), rows, weight
+
+
+@_linear_layer.gradient
+def _(g: Tensor, out: list[Tensor], *inputs: Tensor, dtype: DType) -> list[Tensor]:
+    _, rows, weight = out
+    g = g.reshape(len(rows), len(weight))
+    gradients = _matmul(g, weight), _matmul(g.mT, rows), total(widened(g), (0,))
+    return [to_dtype(gradient, x.dtype).reshape(x.shape) for x, gradient in zip(inputs, gradients)]
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -122,8 +138,4 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         raise ValueError(
             f"linear: bias {bias.shape} must have one entry for each row of weight {weight.shape}"
         )
-    x, weight, *rest = product_operands("linear", operands) if modes.autocast else operands
-    if x.ndim == 2:
-        return _linear(x, weight, *rest)
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    return _linear(rows, weight, *rest).reshape(*x.shape[:-1], weight.shape[0])
+    return _linear_layer(*operands, dtype=product_type(x.dtype))

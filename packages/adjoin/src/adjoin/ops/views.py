@@ -13,7 +13,7 @@ from adjoin.compiler.builder import Builder, within
 from adjoin.compiler.stages import Position, Read, Region
 from adjoin.core.op import Primitive
 from adjoin.core.tensor import Tensor, require_tensors
-from adjoin.core.value import Shape, Spec, Value
+from adjoin.core.value import Shape, Value, strides_as
 from adjoin.ops.formula import stretched
 from adjoin.ops.shapes import as_axes, as_axis, as_shape, broadcast, integers, replaced
 
@@ -50,25 +50,6 @@ def contiguous(build: Builder, x: Value, *, strides: Strides | None = None) -> V
 contiguous.gradient(lambda g, out, x, **attrs: g)
 
 
-def _strides_as(spec: Spec, shape: Shape) -> Strides | None:
-    """The strides with which the same memory has `shape`, if any do."""
-    runs: list[tuple[int, int]] = []  # the sizes and strides of the evenly spaced runs, innermost first
-    for size, stride in reversed(list(zip(spec.shape, spec.strides))):
-        if runs and stride == runs[-1][0] * runs[-1][1]:
-            runs[-1] = runs[-1][0] * size, runs[-1][1]
-        elif size > 1:
-            runs.append((size, stride))
-    strides, left, stride = [], 1, 0
-    for size in reversed(shape):
-        if left == 1 and size > 1:
-            left, stride = runs.pop(0)
-        if left % size:
-            return None
-        strides.append(stride)
-        left, stride = left // size, stride * size
-    return tuple(reversed(strides))
-
-
 @View
 def _reshape(build: Builder, x: Value, *, shape: Shape) -> Value:
     known = math.prod(size for size in shape if size != -1)
@@ -79,18 +60,22 @@ def _reshape(build: Builder, x: Value, *, shape: Shape) -> Value:
         )
     if not x.spec.size:
         return build.empty(sizes, x.spec.dtype)
-    if _strides_as(x.spec, sizes) is None:
+    if strides_as(x.spec, sizes) is None:
         x = build.copy(x)
-    return x.view(sizes, _strides_as(x.spec, sizes) or ())
+    return x.view(sizes, strides_as(x.spec, sizes) or ())
 
 
 _reshape.gradient(lambda g, out, x, shape: _reshape(g, shape=x.shape))
 
 
-def reshape(x: Tensor, /, shape: int | Sequence[int]) -> Tensor:
-    """The same elements in the same order, in another shape. One size may be -1."""
+def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = None) -> Tensor:
+    """The same elements in the same order, in another shape. One size may be -1.
+
+    With `copy`, the result may be written to. Either way, a write to one tensor never changes the other.
+    """
     require_tensors("reshape", x)
-    return _reshape(x, shape=integers("reshape", shape))
+    view = _reshape(x, shape=integers("reshape", shape))
+    return view.copy() if copy else view
 
 
 def flatten(x: Tensor, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
@@ -102,11 +87,13 @@ def flatten(x: Tensor, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
     return _reshape(x, shape=(*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]))
 
 
-def expand_dims(x: Tensor, /, axis: int = 0) -> Tensor:
-    """`x` with a new axis of size 1."""
+def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
+    """`x` with new axes of size 1, at these places in the result."""
     require_tensors("expand_dims", x)
-    axis = as_axis("expand_dims", axis, x.ndim + 1)
-    return _reshape(x, shape=(*x.shape[:axis], 1, *x.shape[axis:]))
+    shape, places = list(x.shape), integers("expand_dims", axis)
+    for place in sorted(as_axes("expand_dims", places, x.ndim + len(places))):
+        shape.insert(place, 1)
+    return _reshape(x, shape=tuple(shape))
 
 
 def squeeze(x: Tensor, /, axis: int | Sequence[int]) -> Tensor:
@@ -179,11 +166,16 @@ def broadcast_to(x: Tensor, /, shape: int | Sequence[int]) -> Tensor:
     return _broadcast_to(x, shape=as_shape("broadcast_to", shape))
 
 
-def broadcast_arrays(*tensors: Tensor) -> list[Tensor]:
+def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
+    """The shape that tensors of `shapes` broadcast to."""
+    return broadcast("broadcast_shapes", *[as_shape("broadcast_shapes", shape) for shape in shapes])
+
+
+def broadcast_arrays(*tensors: Tensor) -> tuple[Tensor, ...]:
     """The tensors, broadcast to one shape."""
     require_tensors("broadcast_arrays", *tensors)
     shape = broadcast("broadcast_arrays", *[x.shape for x in tensors])
-    return [_broadcast_to(x, shape=shape) for x in tensors]
+    return tuple(_broadcast_to(x, shape=shape) for x in tensors)
 
 
 @View
