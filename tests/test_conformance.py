@@ -14,10 +14,11 @@ from adjoin.testing.test_ops import *  # noqa: F403
 
 NOT_OPS = {"allow_tf32", "autocast", "compile", "device", "devices", "grad", "kernel", "no_grad"}
 NOT_OPS |= {"load", "profile", "save", "value_and_grad"}
+NOT_OPS |= {"broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"}
 BY_NAME = {row.name: row for row in ROWS}
 
 
-@pytest.mark.parametrize("module", ["adjoin", "adjoin.random", "adjoin.nn.functional"])
+@pytest.mark.parametrize("module", ["adjoin", "adjoin.linalg", "adjoin.random", "adjoin.nn.functional"])
 def test_every_public_op_has_a_row(module):
     namespace = pytest.importorskip(module)
     members = {name: getattr(namespace, name) for name in namespace.__all__}

@@ -3,7 +3,7 @@
 import pkgutil
 from math import e, inf, nan, pi
 
-from adjoin import random
+from adjoin import linalg, random
 from adjoin.core.device import Device, DeviceError, device, devices
 from adjoin.core.dtypes import (
     DType,
@@ -31,6 +31,8 @@ from adjoin.jit.function import compile
 from adjoin.ops import assignment  # noqa: F401 (Tensor's methods reach it by name)
 from adjoin.ops.creation import (
     arange,
+    empty,
+    empty_like,
     eye,
     full,
     full_like,
@@ -42,6 +44,7 @@ from adjoin.ops.creation import (
     zeros,
     zeros_like,
 )
+from adjoin.ops.einsum import einsum, tensordot, vecdot
 from adjoin.ops.elementwise import (
     abs,
     acos,
@@ -110,15 +113,29 @@ from adjoin.ops.elementwise import (
     trunc,
     where,
 )
-from adjoin.ops.gather import dynamic_slice, take, take_along_axis
+from adjoin.ops.floats import conj, imag, nan_to_num, nextafter, positive, real, signbit
+from adjoin.ops.gather import dynamic_slice, one_hot, scatter_add, take, take_along_axis
 from adjoin.ops.host import asarray
+from adjoin.ops.inspection import NamespaceInfo, can_cast, finfo, iinfo, isdtype, result_type
 from adjoin.ops.joining import concat, pad, stack
 from adjoin.ops.kernel import kernel
-from adjoin.ops.ordering import argsort, cumulative_sum, sort
+from adjoin.ops.ordering import argsort, cumulative_prod, cumulative_sum, diff, sort, topk
 from adjoin.ops.products import matmul
 from adjoin.ops.reductions import all, any, argmax, argmin, logsumexp, max, mean, min, prod, std, sum, var
+from adjoin.ops.repeating import meshgrid, repeat, roll, tile
+from adjoin.ops.searching import (
+    count_nonzero,
+    isin,
+    nonzero,
+    searchsorted,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from adjoin.ops.views import (
     broadcast_arrays,
+    broadcast_shapes,
     broadcast_to,
     expand_dims,
     flatten,
@@ -136,6 +153,14 @@ from adjoin.ops.views import (
 # adjoin-nn installs its folders under this package's name.
 __path__ = pkgutil.extend_path(__path__, __name__)
 __version__ = "0.1.0"
+
+__array_api_version__ = "2025.12"
+
+
+def __array_namespace_info__() -> NamespaceInfo:
+    """The Array API's way to ask for abilities, devices and dtypes."""
+    return NamespaceInfo()
+
 
 newaxis = None
 
@@ -174,26 +199,36 @@ __all__ = [
     "bitwise_xor",
     "bool",
     "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
     "ceil",
     "clip",
     "compile",
     "concat",
+    "conj",
     "copysign",
     "cos",
     "cosh",
+    "count_nonzero",
+    "cumulative_prod",
     "cumulative_sum",
     "device",
     "devices",
+    "diff",
     "divide",
     "dynamic_slice",
     "e",
+    "einsum",
+    "empty",
+    "empty_like",
     "equal",
     "erf",
     "exp",
     "expand_dims",
     "expm1",
     "eye",
+    "finfo",
     "flatten",
     "flip",
     "float16",
@@ -207,17 +242,22 @@ __all__ = [
     "greater",
     "greater_equal",
     "hypot",
+    "iinfo",
+    "imag",
     "inf",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isdtype",
     "isfinite",
+    "isin",
     "isinf",
     "isnan",
     "kernel",
     "less",
     "less_equal",
+    "linalg",
     "linspace",
     "load",
     "log",
@@ -235,31 +275,44 @@ __all__ = [
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
     "multiply",
     "nan",
+    "nan_to_num",
     "negative",
     "newaxis",
+    "nextafter",
     "no_grad",
+    "nonzero",
     "not_equal",
+    "one_hot",
     "ones",
     "ones_like",
     "pad",
     "permute_dims",
     "pi",
+    "positive",
     "pow",
     "prod",
     "random",
+    "real",
     "reciprocal",
     "remainder",
+    "repeat",
     "reshape",
+    "result_type",
+    "roll",
     "round",
     "rsqrt",
     "save",
+    "scatter_add",
+    "searchsorted",
     "sigmoid",
     "sign",
+    "signbit",
     "sin",
     "sinh",
     "sort",
@@ -276,6 +329,9 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
+    "tile",
+    "topk",
     "tril",
     "triu",
     "trunc",
@@ -283,9 +339,14 @@ __all__ = [
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
     "unstack",
     "value_and_grad",
     "var",
+    "vecdot",
     "where",
     "zeros",
     "zeros_like",

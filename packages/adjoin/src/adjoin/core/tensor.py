@@ -183,6 +183,8 @@ class Tensor:
         return np.asarray(self.numpy(), dtype)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
+        if api_version is not None and not "2021.12" <= api_version <= aj.__array_api_version__:
+            raise ValueError(f"adjoin follows the Array API {aj.__array_api_version__}, not {api_version}")
         return aj
 
     def __bool__(self) -> bool:
@@ -193,6 +195,9 @@ class Tensor:
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __complex__(self) -> complex:
+        return complex(self.item())
 
     def __index__(self) -> int:
         return operator.index(self.item())

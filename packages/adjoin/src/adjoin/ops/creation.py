@@ -1,5 +1,6 @@
 """Tensors made from nothing, on the device."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from adjoin.core.dtypes import DType, Number
 from adjoin.core.op import Composite, Primitive
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape, Value
-from adjoin.ops.elementwise import to_dtype, where
+from adjoin.ops.elementwise import common_type, to_dtype, where
 from adjoin.ops.shapes import as_shape
 
 Sizes = int | Sequence[int]
@@ -75,6 +76,31 @@ def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: Where = None)
     """Ones with the shape, dtype and device of `x`."""
     require_tensors("ones_like", x)
     return full_like(x, 1, dtype=dtype, device=device)
+
+
+def empty(shape: Sizes, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """A tensor to be filled in. It holds zeros, so that results never depend on old memory."""
+    return zeros(as_shape("empty", shape), dtype=dtype, device=device)
+
+
+def empty_like(x: Tensor, /, *, dtype: DType | None = None, device: Where = None) -> Tensor:
+    """`empty` with the shape, dtype and device of `x`."""
+    require_tensors("empty_like", x)
+    return zeros_like(x, dtype=dtype, device=device)
+
+
+def as_operands(op: str, *operands: Tensor | Number) -> list[Tensor]:
+    """Tensors and Python numbers as tensors of the dtype that they promote to."""
+    tensors = [x for x in operands if not isinstance(x, int | float | np.generic)]
+    if not tensors:
+        raise TypeError(f"{op}: at least one operand must be a tensor; make one with aj.asarray")
+    require_tensors(op, *tensors)
+    numbers = [as_number(op, x) for x in operands if not isinstance(x, Tensor)]
+    dtype = functools.reduce(dtypes.promote_number, numbers, common_type(op, tensors))
+    return [
+        to_dtype(x, dtype) if isinstance(x, Tensor) else full((), x, dtype=dtype, device=tensors[0].device)
+        for x in operands
+    ]
 
 
 @Composite

@@ -8,13 +8,14 @@ from adjoin.compiler.builder import Builder
 from adjoin.compiler.index import Index
 from adjoin.compiler.stages import Position, Read
 from adjoin.core import dtypes
+from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite, Primitive
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape, Value
 from adjoin.ops.bounds import as_int64, check_indices
-from adjoin.ops.creation import iota, zeros, zeros_like
+from adjoin.ops.creation import as_operands, iota, zeros, zeros_like
 from adjoin.ops.elementwise import to_dtype, where, widened
-from adjoin.ops.shapes import as_axis, broadcast, replaced
+from adjoin.ops.shapes import as_axis, broadcast, integers, replaced
 from adjoin.ops.views import broadcast_to, moveaxis
 
 
@@ -112,6 +113,48 @@ def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     others = broadcast(described, replaced(x.shape, axis), replaced(indices.shape, axis))
     check_indices("take_along_axis", indices, x.shape[axis], from_end=True)
     return _take_along_axis(x, indices, axis=axis, others=others)
+
+
+@Composite
+def _scatter_add(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tensor:
+    operands = widened(x), from_front(indices, x.shape[axis]), broadcast_to(widened(values), indices.shape)
+    rows, index, terms = (moveaxis(each, axis, -1) for each in operands)
+    return to_dtype(moveaxis(scatter(rows, terms, [index], x.ndim - 1, accumulate=True), -1, axis), x.dtype)
+
+
+def scatter_add(x: Tensor, indices: Tensor, values: Tensor | float, /, *, axis: int = -1) -> Tensor:
+    """`x` with `values` added at `indices` along `axis`: the reverse of `take_along_axis`.
+
+    `indices` has the sizes of `x` on the other axes, and `values` broadcasts to it. Repeated indices add up,
+    in the same order in every run.
+    """
+    require_tensors("scatter_add", x, indices)
+    x, values = as_operands("scatter_add", x, values)
+    axis = as_axis("scatter_add", axis, x.ndim)
+    described = f"scatter_add: x {x.shape}, indices {indices.shape} and values {values.shape}"
+    if indices.ndim != x.ndim or replaced(indices.shape, axis) != replaced(x.shape, axis):
+        raise ValueError(f"{described}: x and indices may differ only on axis {axis}")
+    if broadcast(described, indices.shape, values.shape) != indices.shape:
+        raise ValueError(f"{described}: there are more values than indices")
+    if x.dtype is dtypes.bool:
+        raise TypeError("scatter_add: sums are not defined on bool; convert with astype")
+    check_indices("scatter_add", indices, x.shape[axis], from_end=True)
+    return _scatter_add(x, indices, values, axis=axis)
+
+
+@Composite
+def _one_hot(indices: Tensor, *, classes: int, dtype: DType) -> Tensor:
+    return to_dtype(as_int64(indices)[..., None] == iota(size=classes, device=indices.device), dtype)
+
+
+def one_hot(indices: Tensor, /, num_classes: int, *, dtype: DType = dtypes.int64) -> Tensor:
+    """A new last axis of `num_classes` zeros, with a one at each of `indices`, which may not be negative."""
+    require_tensors("one_hot", indices)
+    (classes,), dtype = integers("one_hot", [num_classes]), dtypes.checked("one_hot", dtype)
+    if classes < 0:
+        raise ValueError(f"one_hot: num_classes is never inferred, and cannot be {classes}")
+    check_indices("one_hot", indices, classes, from_end=False)
+    return _one_hot(indices, classes=classes, dtype=dtype)
 
 
 def dynamic_slice(x: Tensor, start: Tensor | int, size: int, /, *, axis: int = 0) -> Tensor:

@@ -1,6 +1,6 @@
-"""Sorting and running sums, each a logarithmic number of passes."""
+"""Sorting, and running sums and products, each a logarithmic number of passes."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite
@@ -8,11 +8,11 @@ from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.ops.creation import diagonals, iota
 from adjoin.ops.elementwise import isnan, to_dtype, where
 from adjoin.ops.gather import gather
-from adjoin.ops.joining import pad
+from adjoin.ops.joining import concat, pad
 from adjoin.ops.kernel import builtin
 from adjoin.ops.reductions import sum_type, total
-from adjoin.ops.shapes import as_axis
-from adjoin.ops.views import broadcast_to, flip, moveaxis
+from adjoin.ops.shapes import as_axis, integers, replaced
+from adjoin.ops.views import broadcast_to, flip, moveaxis, narrow
 
 _SCAN_BLOCK = 16
 
@@ -28,27 +28,32 @@ def _exchange(
     return where(stays, key, other), where(stays, place, other_place)
 
 
-def _order(x: Tensor, descending: bool) -> Tensor:
-    """The positions that sort the last axis, from a bitonic network."""
+def _order(x: Tensor, descending: bool, count: int) -> Tensor:
+    """The first `count` of the positions that sort the last axis, from a bitonic network.
+
+    Once the sorted runs are as long as that, each merge keeps only its better half.
+    """
     *outer, size = x.shape
-    full = 1 << max(size - 1, 0).bit_length()
+    full, kept = (1 << max(n - 1, 0).bit_length() for n in (size, count))
     keys = pad(x.detach(), [(0, 0)] * len(outer) + [(0, full - size)])
     places = broadcast_to(iota(size=full, device=x.device), keys.shape)
     upper = (iota(size=2, device=x.device) == 1).reshape(2, 1)
-    for level in range(full.bit_length() - 1):
+    for level in [min(level, kept.bit_length() - 1) for level in range(full.bit_length() - 1)]:
         for gap in (1 << power for power in range(level, -1, -1)):
             shape = (*outer, full // (2 * gap), 2, gap)
             keys, places = keys.reshape(shape), places.reshape(shape)
             axes = (-2, -1) if gap == 1 << level else -2  # merging starts with mirror images
             partners = flip(keys, axis=axes), flip(places, axis=axes)
             keys, places = _exchange.all(keys, places, *partners, upper, size, descending)
-    return places.reshape(*outer, full)[..., :size]
+            if gap == kept:
+                keys, places, full = keys[..., 0, :], places[..., 0, :], full // 2
+    return places.reshape(*outer, full)[..., :count]
 
 
 @Composite
 def _sort(x: Tensor, *, axis: int, descending: bool, values: bool) -> Tensor:
     rows = moveaxis(x, axis, -1)
-    order = _order(rows, descending)
+    order = _order(rows, descending, x.shape[axis])
     return moveaxis(gather(rows, order, batch=x.ndim - 1) if values else order, -1, axis)
 
 
@@ -62,6 +67,31 @@ def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool
     """`x` sorted along `axis`. NaN counts as largest."""
     require_tensors("sort", x)
     return _sort(x, axis=as_axis("sort", axis, x.ndim), descending=descending, values=True)
+
+
+class TopK(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+@Composite
+def _topk(x: Tensor, *, k: int, axis: int, largest: bool) -> Tensor:
+    return moveaxis(_order(moveaxis(x, axis, -1), largest, k), -1, axis)
+
+
+@Composite
+def _topk_values(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    return moveaxis(gather(moveaxis(x, axis, -1), moveaxis(indices, axis, -1), batch=x.ndim - 1), -1, axis)
+
+
+def topk(x: Tensor, k: int, /, *, axis: int = -1, largest: bool = True) -> TopK:
+    """The `values` and `indices` of the `k` largest or smallest elements along `axis`, in sorted order."""
+    require_tensors("topk", x)
+    (k,), axis = integers("topk", [k]), as_axis("topk", axis, x.ndim)
+    if not 0 <= k <= x.shape[axis]:
+        raise ValueError(f"topk: axis {axis} of shape {x.shape} does not have k={k} elements")
+    indices = _topk(x, k=k, axis=axis, largest=largest)
+    return TopK(_topk_values(x, indices, axis=axis), indices)
 
 
 def _running_sums(x: Tensor) -> Tensor:
@@ -82,12 +112,51 @@ def _cumulative_sum(x: Tensor, *, axis: int, dtype: DType, include_initial: bool
     return moveaxis(to_dtype(pad(sums, [*rest, (int(include_initial), 0)]), dtype), -1, axis)
 
 
+def _running(op: Composite, x: Tensor, axis: int | None, dtype: DType | None, initial: bool) -> Tensor:
+    require_tensors(op.name, x)
+    if axis is None and x.ndim != 1:
+        raise ValueError(f"{op.name}: shape {x.shape} needs an axis")
+    axis, dtype = as_axis(op.name, axis or 0, x.ndim), sum_type(op.name, x, dtype)
+    return op(x, axis=axis, dtype=dtype, include_initial=initial)
+
+
 def cumulative_sum(
     x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
 ) -> Tensor:
     """The running sums along `axis`, which only a vector may leave out. `include_initial` puts a 0 first."""
-    require_tensors("cumulative_sum", x)
-    if axis is None and x.ndim != 1:
-        raise ValueError(f"cumulative_sum: shape {x.shape} needs an axis")
-    axis, dtype = as_axis("cumulative_sum", axis or 0, x.ndim), sum_type("cumulative_sum", x, dtype)
-    return _cumulative_sum(x, axis=axis, dtype=dtype, include_initial=include_initial)
+    return _running(_cumulative_sum, x, axis, dtype, include_initial)
+
+
+@Composite
+def _cumulative_prod(x: Tensor, *, axis: int, dtype: DType, include_initial: bool) -> Tensor:
+    """By doubling. Its derivative never divides, so zeros do no harm."""
+    products, rest = to_dtype(moveaxis(x, axis, -1), dtype.wide), [(0, 0)] * (x.ndim - 1)
+    for gap in (1 << power for power in range(max(x.shape[axis] - 1, 0).bit_length())):
+        products = products * pad(products[..., :-gap], [*rest, (gap, 0)], constant_values=1)
+    products = pad(products, [*rest, (int(include_initial), 0)], constant_values=1)
+    return moveaxis(to_dtype(products, dtype), -1, axis)
+
+
+def cumulative_prod(
+    x: Tensor, /, *, axis: int | None = None, dtype: DType | None = None, include_initial: bool = False
+) -> Tensor:
+    """Running products along `axis`, which only a vector may leave out. `include_initial` puts a 1 first."""
+    return _running(_cumulative_prod, x, axis, dtype, include_initial)
+
+
+def diff(
+    x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Tensor | None = None, append: Tensor | None = None
+) -> Tensor:
+    """The differences of neighbours along `axis`, `n` times over, after joining `prepend` and `append` on."""
+    pieces = [piece for piece in (prepend, x, append) if piece is not None]
+    require_tensors("diff", x, *pieces)
+    (n,), axis = integers("diff", [n]), as_axis("diff", axis, x.ndim)
+    if n < 0:
+        raise ValueError(f"diff: n must not be negative, but is {n}")
+    if any(p.ndim != x.ndim or replaced(p.shape, axis) != replaced(x.shape, axis) for p in pieces):
+        raise ValueError(f"diff: shapes {[p.shape for p in pieces]} differ on more than axis {axis}")
+    x = concat(pieces, axis=axis) if len(pieces) > 1 else x.copy()
+    for size in range(x.shape[axis])[::-1][:n]:
+        later, earlier = narrow(x, axis, 1, size), narrow(x, axis, 0, size)
+        x = later != earlier if x.dtype.kind == "bool" else later - earlier
+    return x

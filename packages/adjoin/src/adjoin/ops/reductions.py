@@ -10,8 +10,8 @@ from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite, Primitive
 from adjoin.core.tensor import Axes, Tensor, require_tensors
 from adjoin.core.value import Shape, Value
-from adjoin.ops.creation import iota
-from adjoin.ops.elementwise import exp, isfinite, isnan, log, sqrt, square, to_dtype, where
+from adjoin.ops.creation import as_number, iota
+from adjoin.ops.elementwise import exp, isfinite, isnan, log, sign, sqrt, square, to_dtype, where
 from adjoin.ops.joining import pad
 from adjoin.ops.shapes import as_axes, replaced
 from adjoin.ops.views import broadcast_to, narrow
@@ -140,9 +140,7 @@ def moments(x: Tensor, axes: AxisTuple) -> tuple[Tensor, Tensor]:
 def _var(x: Tensor, *, axes: AxisTuple, keepdims: bool, correction: float, root: bool) -> Tensor:
     dtype = _float_type(x)
     variance = moments(to_dtype(x, dtype.wide), axes)[1] / builtins.max(count(x, axes) - correction, 0)
-    if root:  # constant data gets a gradient of zero, not NaN
-        variance = where(variance == 0, 0, sqrt(where(variance == 0, 1, variance)))
-    return _dropped(to_dtype(variance, dtype), axes, keepdims)
+    return _dropped(to_dtype(_power(variance, 0.5) if root else variance, dtype), axes, keepdims)
 
 
 def var(x: Tensor, /, axis: Axes = None, *, correction: float = 0, keepdims: bool = False) -> Tensor:
@@ -242,3 +240,34 @@ def _logsumexp(x: Tensor, *, axes: AxisTuple, keepdims: bool) -> Tensor:
 def logsumexp(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """`log(sum(exp(x)))`, without overflow."""
     return _logsumexp(x, axes=_axes("logsumexp", x, axis), keepdims=keepdims)
+
+
+@Composite
+def _vector_norm(x: Tensor, *, axes: AxisTuple, keepdims: bool, ord: float) -> Tensor:
+    sizes = abs(to_dtype(x, _float_type(x).wide))
+    if ord == 0:
+        norm = total(sign(sizes), axes)
+    elif ord == 1 or (ord == math.inf and not x.size):
+        norm = total(sizes, axes)
+    elif math.isinf(ord):
+        norm = reduce(sizes, kind="amax" if ord > 0 else "amin", axes=axes)
+    elif ord == 2:  # from `x` itself, whose square has a second derivative at 0
+        norm = _power(total(square(to_dtype(x, sizes.dtype)), axes), 0.5)
+    else:
+        norm = _power(total(_power(sizes, ord), axes), 1 / ord)
+    return _dropped(to_dtype(norm, _float_type(x)), axes, keepdims)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """`x ** exponent`, with a gradient of zero and not NaN where `x` is 0."""
+    safe = where(x == 0, 1, x)
+    return where(x == 0, 0 if exponent > 0 else math.inf, sqrt(safe) if exponent == 0.5 else safe**exponent)
+
+
+def vector_norm(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False, ord: float = 2) -> Tensor:
+    """`sum(abs(x) ** ord) ** (1 / ord)` over `axis`. A vector of zeros gets a gradient of zeros.
+
+    `ord` may be an infinity, for the largest or smallest magnitude, or 0, to count what is not zero.
+    """
+    axes = _axes("vector_norm", x, axis)
+    return _vector_norm(x, axes=axes, keepdims=keepdims, ord=as_number("vector_norm", ord))

@@ -69,7 +69,8 @@ def _gradients(
         return []
     found = aj.Gradients()
     for result, weights in zip(results, upstream):
-        found += result.backward(weights, retain_graph=True)
+        if result.dtype.is_float:
+            found += result.backward(weights, retain_graph=True)
     return [found[leaf] if leaf in found else aj.zeros_like(leaf) for leaf in leaves]
 
 
