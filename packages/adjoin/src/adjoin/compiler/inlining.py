@@ -78,7 +78,7 @@ def inline(work: Sequence[Stage | Call], max_buffers: int) -> list[Stage | Call]
         array = stage.target.source
         repeats = reads.get(array, 0) / array.spec.size - 1
         whole, alone = _with_inputs(stage, inlined), _with_inputs(stage, {})
-        may_inline = not array.pinned and stage.length == 1
+        may_inline = not array.pinned and stage.length == 1 and not _rounds_a_product(stage)
         # Rather than store a widened value, store the narrow ones that it is cheaply made from.
         widens = (
             alone.cost <= FREE and alone.nbytes < array.spec.nbytes and not whole.is_worth(array, repeats)
@@ -92,6 +92,13 @@ def inline(work: Sequence[Stage | Call], max_buffers: int) -> list[Stage | Call]
         if may_inline and fits and whole.is_worth(array, repeats):
             array.inlined, inlined[array] = True, whole
     return [item for item in work if not item.outputs[0].source.inlined]
+
+
+def _rounds_a_product(stage: Stage) -> bool:
+    """Such a stage belongs in the product's epilogue, so that only the narrow result goes to memory."""
+    if len(stage.inputs) != 1 or stage.inputs[0].spec.nbytes <= stage.target.spec.nbytes:
+        return False
+    return any(isinstance(writer, Stage) and writer.product for writer in stage.inputs[0].source.writers)
 
 
 def _with_inputs(stage: Stage, inlined: dict[Array, _Inlined]) -> _Inlined:
