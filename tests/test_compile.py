@@ -1,8 +1,12 @@
 """`aj.compile` returns what eager returns: state, results, gradients and memory."""
 
+import copy
 import dataclasses
 import gc
+import io
+import pickle
 import threading
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -91,6 +95,20 @@ def test_new_values_cost_no_trace(device):
     assert step.traces == 1
 
 
+def test_resuming_from_a_file_repeats_the_run_with_no_new_trace(device, tmp_path):
+    model, opt, step = make_trainer(device, compiled=True)
+    step(*batch(0))
+    path = tmp_path / "run.safetensors"
+    aj.save(path, {"model": model.state_dict(), "opt": opt.state_dict(), "rng": device.rng_state()})
+    expected, saved = [step(*batch(i)).item() for i in (1, 2)], aj.load(path)
+    for _ in range(2):
+        model.load_state_dict(saved["model"])
+        opt.load_state_dict(saved["opt"])
+        device.set_rng_state(saved["rng"])
+        assert [step(*batch(i)).item() for i in (1, 2)] == expected
+    assert step.traces == 1
+
+
 @pytest.mark.parametrize("optimizer", [optim.SGD, optim.Adam])
 def test_the_rate_reaches_a_compiled_step(optimizer):
     p = nn.Parameter(aj.zeros(()))
@@ -149,6 +167,78 @@ def test_two_functions_share_state():
         assert add() is total
         double()
     assert total.tolist() == [14] * 3
+
+
+def test_copies_that_two_functions_update_stay_where_they_are():
+    a = aj.zeros(3)
+    b = a.copy()
+    read, write = aj.compile(lambda: a + 1), aj.compile(lambda: b.__iadd__(1))
+    read(), write()
+    buffers = a._value.source.buffer, b._value.source.buffer
+    assert read().tolist() == [1] * 3
+    assert a._value.source.buffer is buffers[0] and b._value.source.buffer is buffers[1]
+    assert write().tolist() == [2] * 3
+
+
+def current_device():
+    return aj.zeros(()).device
+
+
+def pickled(value):
+    """Through `pickle` and back, also on a device that has no plug-in to be found by."""
+    file = io.BytesIO()
+    writer = pickle.Pickler(file)
+    writer.dispatch_table = {aj.Device: lambda _: (current_device, ())}
+    writer.dump(value)
+    return pickle.loads(file.getvalue())
+
+
+@dataclasses.dataclass
+class Counter:
+    stride: int
+    calls: int = 0
+
+    def __post_init__(self):
+        self.total = aj.zeros(())
+
+    @aj.compile(max_traces=1)
+    def add(self, x):
+        self.total = self.total + x * self.stride
+        return self.total
+
+
+def test_each_object_has_its_own_compiled_methods():
+    first, one = Counter(2), aj.ones(())
+    for first.calls in range(3):
+        first.add(one)
+    for other in copy.copy(first), copy.deepcopy(first), pickled(first):
+        assert [other.add(one).item(), other.add(one).item(), other.add.traces] == [8, 10, 1]
+    assert (first.total.item(), first.add.traces) == (6, 1)
+
+
+def test_a_compiled_method_lets_its_object_go():
+    counter = Counter(2)
+    counter.add(aj.ones(()))
+    alive = weakref.ref(counter)
+    del counter
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_dataclass_argument_keeps_attributes_that_are_not_fields():
+    assert aj.compile(lambda counter: counter.total + counter.stride)(Counter(2)).item() == 2
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_copies_of_compiled_modules_and_functions_use_their_own_state(duplicate):
+    model, x = nn.Linear(1, 1).requires_grad_(False), aj.zeros((1, 1))
+    model.bias[...] = 2
+    originals = aj.compile(model), aj.compile(model.forward)
+    assert [f(x).item() for f in originals] == [2, 2]
+    copies = duplicate(originals)
+    copies[0].bias[...] = 5
+    assert [f(x).item() for f in (*originals, *copies)] == [2, 2, 5, 5]
+    assert [f.traces for f in (*originals, *copies)] == [1] * 4
 
 
 def test_a_write_to_an_argument_reaches_the_caller_in_place():

@@ -1,19 +1,29 @@
 """`aj.compile` follows the Python data that a function reads, and refuses what a replay could not repeat."""
 
 import argparse
+import array
 import collections
+import contextlib
+import contextvars
 import dataclasses
+import enum
 import functools
+import io
 import itertools
+import logging
+import os
+import queue
 import random
 import sys
+import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
 
 import adjoin as aj
-from adjoin import nn
+from adjoin import nn, optim
 
 GAIN = 2
 
@@ -106,6 +116,160 @@ def test_an_item(make):
     follows(lambda x: x * int(holder["inner"][0][0]), lambda: holder["inner"][0].__setitem__(0, 5))
 
 
+@pytest.mark.parametrize(
+    "reader",
+    [
+        lambda table: functools.partial(table.get, "gain"),
+        lambda table: functools.partial(table.__getitem__, "gain"),
+        lambda table: functools.partial(sum, table.values()),
+        lambda table: functools.partial(sum, collections.ChainMap({}, table).values()),
+    ],
+)
+def test_a_dict_behind_another_object(reader):
+    table = {"gain": 2}
+    read = reader(table)
+    follows(lambda x: x * read(), lambda: table.update(gain=5))
+
+
+def test_other_state_of_the_standard_library(monkeypatch):
+    variable, event, numbers = contextvars.ContextVar("gain"), threading.Event(), array.array("i", [2])
+    follows(lambda x: x * variable.get(2), lambda: variable.set(5))
+    follows(lambda x: x * (5 if event.is_set() else 2), event.set)
+    follows(lambda x: x * numbers[0], lambda: numbers.__setitem__(0, 5))
+    follows(lambda x: x * int(os.getenv("TEST_GAIN", "2")), lambda: monkeypatch.setenv("TEST_GAIN", "5"))
+
+
+def test_each_thread_has_its_own_locals():
+    local, x, results = threading.local(), aj.ones(()), []
+    f = aj.compile(lambda: x * local.gain)
+
+    def work(gain):
+        local.gain = gain
+        results.append(f().item())
+
+    work(2)
+    thread = threading.Thread(target=work, args=(5,))
+    thread.start()
+    thread.join()
+    assert [*results, f().item()] == [2, 5, 2]
+
+
+def test_an_attribute_of_a_tensor():
+    p = nn.Parameter(aj.ones(()))
+    p.gain = 2
+    follows(lambda x: p * p.gain, lambda: setattr(p, "gain", 5))
+
+
+def test_settings_by_computed_name(monkeypatch):
+    class Settings:
+        gain0 = 2
+
+    follows(lambda x: x * getattr(Settings, f"gain{x.ndim}"), lambda: setattr(Settings, "gain0", 5))
+    follows(lambda x: x * globals()["GAIN"], lambda: monkeypatch.setattr(sys.modules[__name__], "GAIN", 5))
+
+
+def matched(holder):
+    match holder:
+        case Plain(gain=gain):
+            return gain
+
+
+def reassigned(first, second):
+    first = second
+    return first.gain
+
+
+def reassigned_inside(first, second):
+    def swap():
+        nonlocal first
+        first = second
+
+    swap()
+    return first.gain
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda _, holder: matched(holder),
+        reassigned,
+        reassigned_inside,
+        lambda other, holder: (holder if holder else other).gain,
+        lambda other, holder: sum(Plain.doubled.fget(each) for each in [other, holder]) // 2,
+        lambda _, holder: getattr(holder, "gain", None),
+        lambda _, holder: getattr(holder, "gain" if holder else "other"),
+        lambda _, holder: (lambda proxy: proxy.gain)(weakref.proxy(holder)),
+    ],
+)
+def test_an_attribute_is_watched_however_its_object_is_come_by(read):
+    other, holder = Slotted(0), Plain(2)
+    follows(lambda x: x * read(other, holder), lambda: setattr(holder, "gain", 5))
+
+
+def test_an_attribute_that_becomes_callable():
+    holder = Plain(0)
+
+    def f(x):
+        try:
+            return x * holder.gain()
+        except TypeError:
+            return x * 2
+
+    follows(f, lambda: setattr(holder, "gain", lambda: 5))
+
+
+@pytest.mark.parametrize("name", ["step", "steps", "rate", "log", "sum", "backward", "epoch"])
+def test_a_counter_named_like_something_else_costs_no_trace(name):
+    class Trainer:
+        def __init__(self):
+            self.model = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+            self.opt = optim.Adam(self.model.parameters())
+
+        @aj.compile
+        def train(self, x):
+            loss = aj.log(self.model[:1](x) ** 2).sum() * getattr(self, "scale", 1)
+            self.opt.step(loss.backward(), max_norm=1.0)
+
+    trainer = Trainer()
+    for i in range(3):
+        setattr(trainer, name, i)
+        trainer.train(aj.ones((1, 2)))
+    assert trainer.train.traces == 1
+
+
+def test_computed_names_do_not_lead_into_compiled_functions():
+    holder = Plain(2)
+    holder.f = aj.compile(lambda x: x * vars(holder)["gain"])
+    assert [holder.f(aj.ones(())).item() for _ in range(3)] + [holder.f.traces] == [2, 2, 2, 1]
+
+
+@pytest.mark.parametrize("size", [None, 8])
+def test_a_functools_cache(size):
+    @functools.lru_cache(size)
+    def table(n):
+        return aj.random.uniform(n)
+
+    f = aj.compile(lambda x: x * table(x.shape[0]))
+    with pytest.raises(TypeError):
+        aj.compile(lambda: table(3) + "text")()
+    for _ in range(2):
+        for n in 3, 3, 4, 4, 3, 4:
+            assert f(aj.ones(n)).tolist() == table(n).tolist()
+        table.cache_clear()
+    assert f.traces == 8
+
+
+def test_a_guard_adds_nothing_to_a_defaultdict():
+    table = collections.defaultdict(int, a=2)
+
+    def change():
+        table.clear()
+        table["b"] = 5
+
+    follows(lambda x: x * sum(table.values()), change)
+    assert table == {"b": 5}
+
+
 def test_a_longer_list_and_a_larger_set():
     terms, members = [2], {1, 2}
     follows(lambda x: x * sum(terms), lambda: terms.append(3))
@@ -163,6 +327,23 @@ def test_a_like_tensor_costs_no_trace_and_another_shape_does():
     assert (f().tolist(), f.traces) == ([3, 3, 3], 2)
 
 
+def test_replaced_tensors_may_be_shared_or_cease_to_be():
+    holder = Plain(None)
+
+    @aj.compile
+    def f():
+        holder.gain[0][...] += 1
+        return holder.gain[1] * 1
+
+    a, b, c, d = (aj.asarray(10 * i) for i in range(4))
+    pairs = (a, b), (c, d), (a, a), (a, b), (c, c), (d, c), (c, d)
+    results = []
+    for holder.gain in pairs:
+        results.append(f().item())
+    assert results == [10, 30, 2, 10, 22, 22, 31]
+    assert f.traces == 2
+
+
 def test_data_that_is_not_read_costs_no_trace():
     holder = Plain(2)
     holder.history = []
@@ -187,6 +368,43 @@ def test_flags_set_inside_are_set_by_replays_too():
     assert evaluate.traces == 1
 
 
+def test_a_flag_that_the_caller_puts_back_is_no_endless_change():
+    model = nn.Dropout(0.5)
+    evaluate = aj.compile(lambda x: model.eval()(x))
+    for model.p in 0.5, 0.25, 0.1:
+        model.train()
+        assert evaluate(aj.ones(4)).tolist() == [1] * 4
+
+
+def test_outside_objects_are_stored_and_returned_as_themselves():
+    Phase = enum.Enum("Phase", "TRAIN TEST")
+    holder = Plain(None)
+
+    @aj.compile
+    def f():
+        holder.phase, holder.chosen = Phase.TEST, holder.gain
+        return holder.gain, np.zeros(1)
+
+    for _ in range(3):
+        holder.phase, holder.chosen, holder.gain = Phase.TRAIN, None, [1]
+        items, fresh = f()
+        assert items is holder.gain is holder.chosen
+        assert (holder.phase, fresh.tolist()) == (Phase.TEST, [0])
+        fresh += 1
+    assert f.traces == 1
+
+
+def test_an_attribute_that_is_set_by_its_name():
+    class Layer(nn.Module):
+        def forward(self, x):
+            self.register_buffer(f"last{x.ndim}", x * 2)
+
+    layer = aj.compile(Layer())
+    for i in range(4):
+        layer(aj.asarray(i))
+        assert layer.last0.item() == 2 * i
+
+
 def test_state_made_on_the_first_call():
     cache = {}
 
@@ -204,6 +422,27 @@ def test_print_runs_only_while_tracing(capsys):
     f = aj.compile(lambda x: print("traced", x))
     f(aj.ones(2)), f(aj.ones(2))
     assert capsys.readouterr().out.count("traced Tensor(shape=(2,)") == 1
+
+
+def test_the_state_behind_print_and_logging_is_not_watched():
+    lines = []
+
+    class Stream(io.TextIOBase):
+        def write(self, text):
+            lines.append(text)
+
+    logger, stream = logging.Logger("test"), Stream()
+    logger.addHandler(logging.StreamHandler(stream))
+
+    @aj.compile
+    def f(x):
+        print("printed", end="")
+        logger.warning("logged")
+        return x * GAIN
+
+    with contextlib.redirect_stdout(stream):
+        results = [f(aj.ones(())).item() for _ in range(3)]
+    assert (results, "".join(lines), f.traces) == ([2, 2, 2], "printedlogged\n", 1)
 
 
 def test_past_max_traces_it_runs_eagerly_with_one_warning():
@@ -273,6 +512,15 @@ def test_changing_outside_data_on_every_call_raises_and_changes_nothing():
         with pytest.raises(aj.TraceError, match=rf"test_compile_guards\.py:\d+ changes {name} on every call"):
             f(aj.ones(()))
     assert (calls, total.item(), [loss.item() for loss in losses]) == (1, 1, [2])
+
+
+def test_taking_from_a_queue_raises():
+    items = queue.Queue()
+    items.put(1), items.put(2)
+    f = aj.compile(lambda x: x * items.get())
+    assert f(aj.ones(())).item() == 1
+    with pytest.raises(aj.TraceError, match="on every call"):
+        f(aj.ones(()))
 
 
 def test_a_failed_trace_leaves_nothing_behind():

@@ -1,5 +1,6 @@
 """The base class of layers and models."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -27,7 +28,8 @@ class Module:
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Set here, so that a subclass that forgets `super().__init__()` works all the same.
         self = super().__new__(cls)
-        vars(self).update(training=True, _members={}, _buffers={})
+        for name, value in ("training", True), ("_members", {}), ("_buffers", {}):
+            object.__setattr__(self, name, value)  # `vars` would make a trace watch every attribute there is
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -207,13 +209,16 @@ class Module:
     def _compiled(self, compile: Callable[[Callable[..., Any]], Any]) -> Self:
         """For `aj.compile`: a twin that shares every attribute with this module, with `forward` compiled."""
         kind = type(self)
-        forward = compile(kind.forward)
+        forward = compile(self.forward)
         members = {
-            "forward": forward,
+            "forward": staticmethod(forward),
             "explain": staticmethod(forward.explain),
+            "traces": property(lambda _: forward.traces),
             "__module__": kind.__module__,
+            # A copy is the twin of a copy, with traces of its own.
+            "__copy__": lambda _: copy.copy(self)._compiled(compile),
+            "__reduce_ex__": lambda _, protocol: (Module._compiled, (self, compile)),
         }
-        members["traces"] = property(lambda _: forward.traces)
         twin: Self = object.__new__(type(kind.__name__, (kind,), members))
         object.__setattr__(twin, "__dict__", vars(self))
         return twin

@@ -3,6 +3,7 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from adjoin.core.tensor import Tensor
@@ -25,8 +26,12 @@ register(OrderedDict, lambda mapping: (None, mapping.items()), lambda _, items: 
 
 
 def _split_record(record: Any) -> tuple[Any, list[Any]]:
-    names = tuple(field.name for field in dataclasses.fields(record))
-    return (type(record), names), [getattr(record, name) for name in names]
+    kind = type(record)
+    values = {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+    for name, value in getattr(record, "__dict__", {}).items():  # `__post_init__` may have added some
+        if name not in values and not isinstance(getattr(kind, name, None), cached_property):
+            values[name] = value
+    return (kind, tuple(values)), list(values.values())
 
 
 def _join_record(extra: Any, values: list[Any]) -> Any:
@@ -68,21 +73,26 @@ Structure = Branch | Other | None
 """A nest with None in place of each tensor."""
 
 
-def flatten(value: Any) -> tuple[Structure, list[Tensor]]:
-    """A nest's structure, and its tensors in order."""
+Special = Callable[[Any], Branch | None]
+
+
+def flatten(value: Any, special: Special | None = None) -> tuple[Structure, list[Tensor]]:
+    """A nest's structure, and its tensors in order. `special` may give a childless branch for any part."""
     tensors: list[Tensor] = []
-    return _flatten(value, tensors), tensors
+    return _flatten(value, tensors, special), tensors
 
 
-def _flatten(value: Any, tensors: list[Tensor]) -> Structure:
+def _flatten(value: Any, tensors: list[Tensor], special: Special | None) -> Structure:
     if isinstance(value, Tensor):
         tensors.append(value)
         return None
+    if special and (branch := special(value)):
+        return branch
     kind = container(value)
     if kind is None:
         return Other(value)
     extra, children = kind[0](value)
-    return Branch(kind[1], extra, tuple([_flatten(child, tensors) for child in children]))
+    return Branch(kind[1], extra, tuple([_flatten(child, tensors, special) for child in children]))
 
 
 def unflatten(structure: Structure, tensors: Iterable[Tensor]) -> Any:

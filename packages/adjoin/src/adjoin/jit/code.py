@@ -1,12 +1,16 @@
-"""What the user's code that ran during a trace can name."""
+"""Which code is the user's, and what a piece of it can name."""
 
 import dis
+import inspect
+import queue
+import sys
 import sysconfig
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
-from types import CodeType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +20,12 @@ _TRUSTED += str(Path(np.__file__).parent), "<frozen "
 _STANDARD = sysconfig.get_path("stdlib")
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 
-_REFLECTION = frozenset({"getattr", "setattr", "hasattr", "vars", "__dict__", "attrgetter", "asdict"})
+_BY_STRING = frozenset({"getattr", "setattr", "hasattr", "delattr"})
+_REFLECTION = frozenset(
+    {"vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "asdict", "astuple"}
+)
+_VARIABLE_LOADS = "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"
+_SIMPLE_LOADS = (*_VARIABLE_LOADS, "LOAD_GLOBAL", "LOAD_CONST")
 
 
 @cache
@@ -26,10 +35,38 @@ def is_library(filename: str) -> bool:
     return filename.startswith(_TRUSTED) or (standard and "site-packages" not in filename)
 
 
+def is_own(module: str) -> bool:
+    """Whether the module of that name is no library's."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return not is_library(file) if file else module not in sys.builtin_module_names
+
+
+def is_library_container(kind: type) -> bool:
+    """Whether unwatched code reads the attributes of such an object for the user, as in a `ChainMap`."""
+    lengths = (vars(base).get("__len__") for base in kind.__mro__ if not inspect.isabstract(base))
+    return issubclass(kind, queue.Queue | threading.Event) or any(
+        isinstance(length, FunctionType) and is_library(length.__code__.co_filename) for length in lengths
+    )
+
+
+class Use(NamedTuple):
+    """One mention of an attribute."""
+
+    name: str
+    called: bool = False
+    """Whether it is called on the spot, as in `opt.step(grads)`."""
+    parameter: str | None = None
+    """The parameter that it is taken from, if that holds the same object throughout the call."""
+    variable: str | None = None
+    """The global that it is taken from."""
+
+
 class Names(NamedTuple):
     globals: tuple[str, ...]
-    attributes: tuple[str, ...]
     imports: tuple[str, ...]
+    uses: tuple[Use, ...]
+    parameters: tuple[str, ...]
+    """Those that `uses` name."""
     reflects: bool
     """Whether the code may use attributes that it does not spell out."""
 
@@ -38,48 +75,67 @@ class Names(NamedTuple):
 def names_in(code: CodeType) -> Names:
     globals_: dict[str, None] = {}
     imports: dict[str, None] = {}
-    attributes = {code.co_name: None}
-    for instruction in dis.get_instructions(code):
-        if instruction.opcode in dis.hasname:
-            if instruction.opname == "IMPORT_NAME":
-                imports[instruction.argval] = None
-            elif instruction.opname.endswith(("_GLOBAL", "_NAME")):
-                globals_[instruction.argval] = None
-            else:
-                attributes[instruction.argval] = None
+    uses: list[Use] = []
     reflects = not _REFLECTION.isdisjoint(code.co_names)
-    if reflects:
-        attributes.update((value, None) for value in code.co_consts if isinstance(value, str))
-    return Names(tuple(globals_), tuple(attributes), tuple(imports), reflects)
+    fixed = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - set(_assigned_in(code))
+    steps = list(dis.get_instructions(code))
+    for i, step in enumerate(steps):
+        reflects |= step.opname == "MATCH_CLASS"
+        if step.opcode not in dis.hasname:
+            continue
+        if step.argval in _BY_STRING:
+            name = _spelled_out(steps[i + 1 :]) if step.opname == "LOAD_GLOBAL" and _has_flag(step) else None
+            uses += [Use(name)] if name else []
+            reflects |= not name
+        if step.opname == "IMPORT_NAME":
+            imports[step.argval] = None
+        elif step.opname.endswith(("_GLOBAL", "_NAME")):
+            globals_[step.argval] = None
+        else:
+            uses.append(_use(step, steps[i - 1], fixed))
+    if reflects or "__setattr__" in code.co_names:
+        uses += [Use(value) for value in code.co_consts if isinstance(value, str)]
+    parameters = tuple({use.parameter for use in uses if use.parameter})
+    return Names(tuple(globals_), tuple(imports), tuple(dict.fromkeys(uses)), parameters, reflects)
 
 
-class Reach:
-    """The names in all the code that ran. The snapshot follows these and no others."""
+def _has_flag(step: dis.Instruction) -> bool:
+    """Whether a `LOAD_GLOBAL`, or from Python 3.12 on a `LOAD_ATTR`, begins a call."""
+    return bool((step.arg or 0) & 1)
 
-    def __init__(self) -> None:
-        self.codes: dict[CodeType, dict[str, Any]] = {}
-        """Each piece of code, with its globals."""
-        self.attributes: set[str] = set()
-        self.all_attributes = False
 
-    def add(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        self.codes[code] = namespace
-        self.attributes.update(names_in(code).attributes)
-        self.all_attributes |= names_in(code).reflects
+def _use(step: dis.Instruction, previous: dis.Instruction, fixed: set[str]) -> Use:
+    called = step.opname == "LOAD_METHOD" or (
+        sys.version_info >= (3, 12) and step.opname == "LOAD_ATTR" and _has_flag(step)
+    )
+    if not step.is_jump_target and step.opname != "LOAD_SUPER_ATTR":
+        # From Python 3.13 on, one instruction may load two variables, as LOAD_FAST_LOAD_FAST does.
+        variable = previous.argval[-1] if "_LOAD_FAST" in previous.opname else previous.argval
+        if previous.opname.endswith(_VARIABLE_LOADS) and variable in fixed:
+            return Use(step.argval, called, parameter=variable)
+        if previous.opname == "LOAD_GLOBAL":
+            return Use(step.argval, called, variable=previous.argval)
+    return Use(step.argval, called)
 
-    def line_of(self, name: str) -> str:
-        """Where the code uses `name`, with writes first, for an error message."""
-        uses = sorted(self._uses(name), key=lambda use: not use[0])
-        return uses[0][1] if uses else "in the compiled function"
 
-    def _uses(self, name: str) -> Iterator[tuple[bool, str]]:
-        for code in self.codes:
-            for instruction in dis.get_instructions(code):
-                if (
-                    isinstance(instruction.argval, str)
-                    and instruction.argval == name
-                    and instruction.positions
-                ):
-                    line = instruction.positions.lineno
-                    if line is not None:
-                        yield instruction.opname.startswith("STORE"), f"at {code.co_filename}:{line}"
+def _assigned_in(code: CodeType) -> Iterator[str]:
+    """The variables that `code`, or a function inside it, may set."""
+    for step in dis.get_instructions(code):
+        if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
+            yield from step.argval if isinstance(step.argval, tuple) else [step.argval]
+        elif isinstance(step.argval, CodeType):
+            yield from (name for name in _assigned_in(step.argval) if name in step.argval.co_freevars)
+
+
+def _spelled_out(steps: Sequence[dis.Instruction]) -> str | None:
+    """The name, if `steps` are arguments as simple as `(a.b, "name")` or `(a, "name", None)`."""
+    loads: list[dis.Instruction] = []
+    for step in steps:
+        if step.opname in ("PRECALL", "CALL"):
+            is_whole = step.arg == len(loads) > 1 and loads[1].opname == "LOAD_CONST"
+            return loads[1].argval if is_whole and isinstance(loads[1].argval, str) else None
+        if step.opname in _SIMPLE_LOADS and not (step.opname == "LOAD_GLOBAL" and _has_flag(step)):
+            loads.append(step)
+        elif step.opname != "LOAD_ATTR" or len(loads) == 2 or _use(step, step, set()).called:
+            break
+    return None

@@ -1,6 +1,7 @@
 """`aj.compile`: finding the trace that holds for a call, or making one."""
 
 import functools
+import sys
 import threading
 import warnings
 from collections import Counter
@@ -15,7 +16,8 @@ from adjoin.core.modes import modes, using
 from adjoin.core.tensor import Tensor
 from adjoin.jit.explain import explain
 from adjoin.jit.state import SharedArena
-from adjoin.jit.trace import Trace, outline
+from adjoin.jit.tokens import outline
+from adjoin.jit.trace import Trace
 from adjoin.jit.tracer import StateTracer
 from adjoin.jit.watch import Watch, last_name
 
@@ -32,6 +34,17 @@ _KEY_PARTS = (
     "the arguments' shapes, dtypes or devices",
     "the arguments' requires_grad",
 )
+
+
+class _Methods:
+    """The compiled methods of one object. It holds them itself, so that their traces do not outlive it."""
+
+    def __init__(self) -> None:
+        self.bound: dict[tuple[object, int], Compiled[..., Any]] = {}
+        """By the object's id too, since a shallow copy shares this table."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Methods, ()
 
 
 class Compiled(Generic[P, R]):
@@ -59,7 +72,25 @@ class Compiled(Generic[P, R]):
         return explain(self._name, self._traces)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else MethodType(self, instance)
+        if instance is None:
+            return self
+        attributes = getattr(instance, "__dict__", None)
+        if modes.tracer is not None or not isinstance(attributes, dict):
+            return MethodType(self, instance)
+        methods = attributes.get("_compiled_methods") or attributes.setdefault(
+            "_compiled_methods", _Methods()
+        )
+        key = self, id(instance)
+        return methods.bound.get(key) or methods.bound.setdefault(
+            key, Compiled(MethodType(self._function, instance), self._max_traces)
+        )
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """A copy starts without traces. A decorated function goes by its name, as any function does."""
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return Compiled, (self._function, self._max_traces)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         # Inside another trace it becomes part of that one. Inside aj.grad its backward pass may be
@@ -84,7 +115,10 @@ class Compiled(Generic[P, R]):
     def _call_slowly(
         self, key: tuple[Any, ...], objects: list[Any], tensors: Sequence[Tensor], args: Any, kwargs: Any
     ) -> Any:
-        roots = {self._name: objects[0]} | {
+        for trace in self._by_key.get(key, ()):
+            if trace.guard.mend() and trace.surely_holds(objects, tensors):
+                return trace.replay(tensors)
+        roots = {"self" if isinstance(objects[0], MethodType) else self._name: objects[0]} | {
             f"argument {type(x).__name__} {i}": x for i, x in enumerate(objects[1:], 1)
         }
         reason = self._new_key_reason(key)
@@ -145,8 +179,11 @@ class Compiled(Generic[P, R]):
         """Raises if this trace, like the last, was made useless by what it did itself."""
         if self._last is None or self._last[0] != key:
             return
-        for path in trace.data_changes:
-            if path in self._last[1].data_changes:
+        earlier = self._last[1].data_changes
+        for path in (path for path in trace.data_changes if path in earlier):
+            first, second = earlier[path], trace.data_changes[path]
+            # A flag that the caller has put back in between, as with `train()`, is no such change.
+            if first is None or second is None or first[1] == second[0]:
                 raise TraceError(
                     f"the code {trace.snapshot.reach.line_of(last_name(path))} changes {path} on every "
                     "call, so no trace can be used twice; do that outside the compiled function, or keep "
@@ -188,5 +225,5 @@ def compile(function: Any = None, /, *, max_traces: int = 64) -> Any:
     if not callable(function):
         raise TypeError(f"compile: expected a function or a module, not {type(function).__name__}")
     if hasattr(type(function), "_compiled"):
-        return function._compiled(lambda forward: Compiled(forward, max_traces))
+        return function._compiled(functools.partial(Compiled, max_traces=max_traces))
     return Compiled(function, max_traces)

@@ -6,6 +6,25 @@ from typing import Any
 from adjoin.core.tensor import Tensor
 from adjoin.jit.places import Fields, Place
 from adjoin.jit.snapshot import Snapshot
+from adjoin.jit.tokens import is_plain, plain_token, tensor_token
+
+
+class _Peek:
+    """Looks into a `defaultdict` without adding to it."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.place.get(key)
+
+
+def _readable(place: Place) -> Any:
+    return (
+        _Peek(place)
+        if type(place) is Place and hasattr(type(place.container), "__missing__")
+        else place.container
+    )
 
 
 class Guard:
@@ -22,6 +41,8 @@ class Guard:
         self._kinds = [(tensor, tensor._value.spec, type(tensor._origin)) for tensor in self.tensors]
         self._sizes = [(place.container, len(place.before)) for place in self.places if place.sized]
         self._probes = [probe for probe in snapshot.probes.values() if probe.kind == "data"]
+        self._uncallable = snapshot.uncallable()
+        self._replaceable = {i for i, tensor in enumerate(snapshot.tensors) if tensor not in snapshot.shared}
         self._items: list[tuple[Any, Any, Any]] = []
         self._fields: list[tuple[Any, Any, Any]] = []
         self._absent: list[tuple[Any, Any]] = []
@@ -31,7 +52,7 @@ class Guard:
             for key in place.before if place.watched is None else place.watched:
                 if key in place.before:
                     self._entries[place, key] = len(entries)
-                    entries.append((place.container, key, place.before[key]))
+                    entries.append((_readable(place), key, place.before[key]))
                 elif not place.sized and entries is self._items:  # a builtin, until a global hides it
                     self._absent.append((place.container, key))
 
@@ -57,10 +78,40 @@ class Guard:
         for container, key in self._absent:
             if key in container:
                 return False
+        for place, key in self._uncallable:
+            if callable(place.get(key)):
+                return False
         for tensor, spec, origin in self._kinds:
             if tensor._value.spec is not spec or type(tensor._origin) is not origin:
                 return False
         return not self._probes or all(probe.read() == probe.before for probe in self._probes)
+
+    def mend(self) -> bool:
+        """Accepts like values in the place of others, as after `self.h = self.h.detach()`, if that is all."""
+        changed, successors = [], dict[Tensor, int]()
+        for (place, key), number in self._entries.items():
+            old, new = self._entries_for(place)[number][2], place.get(key)
+            if new is not old:
+                if not self._is_like(old, new, successors):
+                    return False
+                changed.append((place, key, new))
+        for entry in changed:
+            self.expect(*entry)
+        for tensor, number in successors.items():
+            self.substitute(number, tensor)
+        return bool(changed)
+
+    def _is_like(self, old: Any, new: Any, successors: dict[Tensor, int]) -> bool:
+        if isinstance(old, Tensor):
+            number = self.numbers[old]
+            if not isinstance(new, Tensor) or new in self.numbers or new in successors:
+                return False
+            successors[new] = number
+            _, spec, origin = self._kinds[number]
+            return number in self._replaceable and tensor_token(new) == (spec.plain(), origin)
+        if type(old) is type(new) is tuple and len(old) == len(new):
+            return all(self._is_like(*pair, successors) for pair in zip(old, new))
+        return is_plain(old) and is_plain(new) and plain_token(old) == plain_token(new)
 
     def aliases(self, arguments: Sequence[Tensor]) -> list[int]:
         """Which arguments are the same tensor as an earlier one, or as one that the guard holds."""
@@ -69,11 +120,11 @@ class Guard:
         return [numbers.get(tensor, firsts.setdefault(tensor, ~i)) for i, tensor in enumerate(arguments)]
 
     def expect(self, place: Place, key: Any, value: Any) -> None:
-        """Notes that a replay has itself put `value` in the place of an equivalent one."""
-        self._entries_for(place)[self._entries[place, key]] = place.container, key, value
+        """Notes that `value` has been put in the place of an equivalent one."""
+        self._entries_for(place)[self._entries[place, key]] = _readable(place), key, value
 
     def substitute(self, number: int, tensor: Tensor) -> None:
-        """Notes that a replay has itself put `tensor` wherever tensor `number` was."""
+        """Notes that `tensor` has been put wherever tensor `number` was."""
         if self.numbers.get(self.tensors[number]) == number:
             del self.numbers[self.tensors[number]]
         self.tensors[number], self.numbers[tensor] = tensor, number

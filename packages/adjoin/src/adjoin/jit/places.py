@@ -1,7 +1,7 @@
 """Places: the mutable parts of Python objects, each seen as a mapping from keys to values."""
 
-import contextlib
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from types import MemberDescriptorType
 from typing import Any
 
@@ -23,6 +23,10 @@ class Place:
 
     def read(self) -> Mapping[Any, Any]:
         return dict(self.container)
+
+    def get(self, key: Any) -> Any:
+        """What an entry holds now, or `MISSING`."""
+        return self.container.get(key, MISSING)
 
     def write(self, key: Any, value: Any) -> None:
         """Sets an entry, or deletes it if `value` is `MISSING`."""
@@ -74,11 +78,13 @@ class Fields(Namespace):
         super().__init__(container, path)
 
     def read(self) -> Mapping[Any, Any]:
-        found = {}
-        for name in self.names:
-            with contextlib.suppress(AttributeError, ValueError):  # not set yet
-                found[name] = getattr(self.container, name)
-        return found
+        return {name: value for name in self.names if (value := self.get(name)) is not MISSING}
+
+    def get(self, key: Any) -> Any:
+        try:
+            return getattr(self.container, key)
+        except (AttributeError, ValueError):  # not set yet
+            return MISSING
 
     def write(self, key: Any, value: Any) -> None:
         _set_attribute(object, self.container, key, value)
@@ -93,9 +99,31 @@ class Elements(Place):
     def read(self) -> Mapping[Any, Any]:
         return dict(enumerate(self.container))
 
+    def get(self, key: Any) -> Any:
+        return self.container[key] if key < len(self.container) else MISSING
+
     def restore(self, keys: Mapping[Any, Any]) -> None:
         self.container.clear()
         self.container.extend(self.before.values())
+
+
+class ContextCell:
+    """A context variable that looks like a closure's cell. While unset, it holds the variable itself."""
+
+    def __init__(self, variable: ContextVar[Any]) -> None:
+        self.variable = variable
+
+    @property
+    def cell_contents(self) -> Any:
+        try:
+            return self.variable.get()
+        except LookupError:
+            return self.variable
+
+    @cell_contents.setter
+    def cell_contents(self, value: Any) -> None:
+        if value is not self.variable:
+            self.variable.set(value)
 
 
 def _set_attribute(base: Any, owner: Any, name: str, value: Any) -> None:

@@ -1,46 +1,47 @@
 """Snapshots: all the Python data that the traced code can reach.
 
 A snapshot walks from the function, its arguments and the globals that it names. Containers are followed
-whole, and objects through the attributes whose names occur in code that ran. Each value gives a token; two
-snapshots with equal tokens lead to the same trace, on their own tensors.
+whole, and objects through the attributes that the code that ran may have used on them. Each value gives a
+token; two snapshots with equal tokens lead to the same trace, on their own tensors.
 """
 
+import array
 import functools
 import gc
-import hashlib
 import io
-import operator
+import os
 import pickle
 import sys
+import threading
 import weakref
-from collections import UserDict, UserList, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
+from contextvars import ContextVar
 from types import (
+    BuiltinMethodType,
     CodeType,
+    FrameType,
     FunctionType,
     GeneratorType,
     MappingProxyType,
     MethodType,
+    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
 )
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from adjoin.core import nest
-from adjoin.core.device import Device
-from adjoin.core.dtypes import DType
-from adjoin.core.gradients import Gradients
 from adjoin.core.tensor import Tensor
-from adjoin.core.value import Spec
-from adjoin.jit.code import Reach, is_library, names_in
-from adjoin.jit.places import ClassNamespace, Elements, Fields, Namespace, Place, slots_of
+from adjoin.jit.code import is_library, is_library_container, is_own, names_in
+from adjoin.jit.places import ClassNamespace, ContextCell, Elements, Fields, Namespace, Place, slots_of
+from adjoin.jit.probes import Cache, Probe, digest, progress
+from adjoin.jit.reach import Reach
+from adjoin.jit.tokens import is_plain, plain_token, tensor_token
 from adjoin.ops.kernel import Elementwise
 
-_PLAIN = frozenset(
-    {type(None), bool, int, float, complex, str, bytes, range, slice, type(...), DType, Device}
-)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
@@ -48,38 +49,18 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
     functools.cached_property: ("func",),
+    functools.partialmethod: ("func", "args", "keywords"),
 }
+_C_METHODS = BuiltinMethodType, MethodWrapperType
+_CELL = ("cell_contents",)
+_CACHED = type(functools.cache(len))
+_SEALED = "adjoin.jit.", "logging"
+"""The modules whose objects keep their own books, which no `getattr` in the user's code is after."""
 _GENERATORS = np.random.Generator, np.random.RandomState, np.random.BitGenerator
 
 
-def is_plain(value: Any) -> bool:
-    """Whether `value` is immutable, and told from others by its `plain_token`."""
-    return type(value) in _PLAIN or isinstance(value, np.number | np.bool_ | np.str_ | np.dtype)
-
-
-def plain_token(value: Any) -> object:
-    return type(value), value if isinstance(value, str | bytes | int) else repr(value)
-
-
-def tensor_token(tensor: Tensor) -> tuple[Spec, type]:
-    return tensor._value.spec.plain(), type(tensor._origin)
-
-
-class Probe(NamedTuple):
-    """State that lies inside a C object, and can only be compared as a whole."""
-
-    path: str
-    read: Callable[[], object]
-    before: object
-    kind: str
-
-
-def _digest(array: Any) -> object:
-    return array.shape, array.dtype, hashlib.blake2b(array.tobytes(), digest_size=16).digest()
-
-
-def _progress(iterator: Any) -> object:
-    return operator.length_hint(iterator, -1), repr(iterator)
+def _tags_among(names: Iterable[str]) -> list[str]:
+    return sorted({name for name in names if name != "_value" and not hasattr(Tensor, name)})
 
 
 class Snapshot:
@@ -90,43 +71,56 @@ class Snapshot:
         self.tokens: list[object] = []
         self.paths: list[str] = []
         self.tensors: list[Tensor] = []
-        self.places: dict[int, Place] = {}
+        self.places: dict[object, Place] = {}
         """By the id of the object whose contents they are, negated for slots."""
         self.probes: dict[int, Probe] = {}
+        self.caches: list[Cache] = []
         self.iterators: dict[str, Any] = {}
+        self.shared: set[Tensor] = set()
+        """The tensors that more than one path leads to."""
         self._earlier = earlier
         self.seen: dict[int, tuple[int, Any]] = {}
         self._queue: deque[tuple[Any, str]] = deque((value, path) for path, value in roots.items())
-        self._waiting: dict[str, list[Place]] = {}
-        """For each attribute name that no code has used yet, the objects that have it."""
-        self._objects: list[Place] = []
+        self._waiting: dict[str, list[tuple[Place, type | None]]] = {}
+        """For each name, the places and their owners' classes where no code has used it yet."""
+        self._open: list[tuple[Place, type | None]] = []
+        self._tags = _tags_among(reach.attributes)
         self._drain()
-        for code, namespace in reach.codes.items():
+        for (code, _), namespace in reach.codes.items():
             self._follow_globals(code, namespace)
         self._earlier = None
 
-    def extend(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """Takes in what `code` can reach, just before it first runs."""
+    def extend(self, frame: FrameType) -> None:
+        """Takes in what a call can reach, just before it begins."""
         reflected = self.reach.all_attributes
-        self.reach.add(code, namespace)
-        for name in names_in(code).attributes:
-            for place in self._waiting.pop(name, ()):
-                self._follow(place, name)
+        names = self.reach.add(frame)
+        for name in names:
+            for place, kind in self._waiting.pop(name, ()):
+                self._offer(place, kind, name)
+        if tags := [name for name in _tags_among(names) if name not in self._tags]:
+            self._tags += tags
+            for tensor in self.tensors:
+                self._follow_tags(tensor, self.paths[self.seen[id(tensor)][0]], tags)
         if self.reach.all_attributes and not reflected:
-            for place in list(self._objects):
-                self._follow_all(place)
-        self._follow_globals(code, namespace)
+            for place, kind in self._open:
+                self._follow_unnamed(place, kind)
+        if names:
+            self._follow_globals(frame.f_code, frame.f_globals)
+
+    def uncallable(self) -> list[tuple[Place, str]]:
+        """The attributes that are passed over only because they cannot be what the code calls."""
+        return [(place, name) for name in self.reach.called for place, _ in self._waiting.get(name, ())]
 
     def _follow_globals(self, code: CodeType, namespace: dict[str, Any]) -> None:
         names = names_in(code)
         place = self._place(id(namespace), lambda: Namespace(namespace, ""))
         place.sized = False  # scripts add globals all the time
-        for name in names.globals:
+        for name in (*names.globals, *(place.before if {"globals", "eval"} & {*names.globals} else ())):
             self._follow(place, name)
         self._queue += [(sys.modules.get(name), name) for name in names.imports]
         self._drain()
 
-    def _place(self, key: int, make: Callable[[], Place]) -> Place:
+    def _place(self, key: object, make: Callable[[], Place]) -> Place:
         if key not in self.places:
             place = self.places[key] = make()
             if self._earlier and key in self._earlier.places:
@@ -146,44 +140,81 @@ class Snapshot:
             self._queue.append((value, place.path_to(key)))
         place.watched = None
 
-    def _follow_named(self, place: Place, is_object: bool = False) -> None:
-        if is_object and self.reach.all_attributes:
+    def _follow_named(self, place: Place, kind: type | None = None, is_open: bool = False) -> None:
+        """Follows the attributes of an instance of `kind`, or else those of a class, module or function.
+
+        A name that the code computes may lead into it if it `is_open`.
+        """
+        if is_open and self.reach.all_attributes:
+            self._follow_unnamed(place, kind)
+        elif is_open:
+            self._open.append((place, kind))
+        for name in place.before if place.watched is not None else ():
+            self._offer(place, kind, name)
+
+    def _follow_unnamed(self, place: Place, kind: type | None) -> None:
+        if kind:
             return self._follow_all(place)
-        self._objects += [place] if is_object else []
-        for name in place.before:
-            if name in self.reach.attributes:
+        for name, value in place.before.items():  # only settings: its imports lead to all of Python
+            if not (name.startswith("_") or callable(value) or isinstance(value, ModuleType)):
                 self._follow(place, name)
-            else:
-                self._waiting.setdefault(name, []).append(place)
+
+    def _follow_tags(self, tensor: Tensor, path: str, names: Iterable[str]) -> None:
+        """Follows attributes like `p.lr_scale`. Asking for `vars(tensor)` would slow every use of it."""
+        for name in names:
+            if hasattr(tensor, name):
+                self._follow_all(
+                    self._place((id(tensor), name), functools.partial(Fields, tensor, path, (name,)))
+                )
+
+    def _offer(self, place: Place, kind: type | None, name: str) -> None:
+        if self.reach.reads(kind, name, place.before[name]):
+            self._follow(place, name)
+        else:
+            self._waiting.setdefault(name, []).append((place, kind))
 
     def _drain(self) -> None:
         while self._queue:
             value, path = self._queue.popleft()
             if is_plain(value):
                 token = plain_token(value)
+            elif type(value) is tuple and all(map(is_plain, value)):  # equal ones need not be one object
+                token = tuple(map(plain_token, value))
             elif id(value) in self.seen:
                 token = "the same as", self.seen[id(value)][0]
+                self._share(value)
             else:
                 self.seen[id(value)] = len(self.tokens), value
                 token = self._visit(value, path)
             self.tokens.append(token)
             self.paths.append(path)
 
+    def _share(self, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.shared.add(value)
+        elif isinstance(value, tuple):
+            for item in value:
+                self._share(item)
+
     def _visit(self, value: Any, path: str) -> object:
         """Queues what `value` holds, and gives its token."""
         kind = type(value)
         if isinstance(value, Tensor):
             self.tensors.append(value)
+            self._follow_tags(value, path, self._tags)
             return tensor_token(value)
+        if kind in _C_METHODS and not isinstance(value.__self__, ModuleType | None):
+            self._queue.append((value.__self__, path))
+            return kind, value.__qualname__
         if kind in _WRAPPERS:
             self._queue += [(getattr(value, name), path) for name in _WRAPPERS[kind]]
             return kind
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return self._probe(value, path, _digest, "data")
+            return self._probe(value, path, digest, "data")
         if isinstance(value, set | frozenset):
             self._queue += [(member, f"a member of {path}") for member in value if not is_plain(member)]
             return self._probe(value, path, frozenset, "data")
-        if isinstance(value, bytearray):
+        if isinstance(value, bytearray | array.array | memoryview):
             return self._probe(value, path, bytes, "data")
         if isinstance(value, Elementwise):
             is_fixed = value.outside() is None
@@ -192,7 +223,8 @@ class Snapshot:
             self._visit_function(value, path)
         elif isinstance(value, ModuleType):
             if value.__name__ not in ("adjoin", "builtins") and not value.__name__.startswith("numpy"):
-                self._follow_named(self._place(id(vars(value)), lambda: Namespace(vars(value), path)))
+                place = self._place(id(vars(value)), lambda: Namespace(vars(value), path))
+                self._follow_named(place, is_open=is_own(value.__name__))
         elif isinstance(value, type):
             self._visit_class(value)
         else:
@@ -209,10 +241,10 @@ class Snapshot:
     def _visit_function(self, function: FunctionType, path: str) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if id(cell) not in self.places:
-                self._follow_all(
-                    self._place(id(cell), functools.partial(Fields, cell, name, ("cell_contents",)))
-                )
-        if not is_library(function.__code__.co_filename):
+                self._follow_all(self._place(id(cell), functools.partial(Fields, cell, name, _CELL)))
+        if function is os.getenv:
+            self._queue.append((os.environ, "os.environ"))
+        elif not is_library(function.__code__.co_filename):
             names = "__defaults__", "__kwdefaults__"
             if function.__defaults__ or function.__kwdefaults__:
                 self._follow_all(self._place(-id(function), lambda: Fields(function, path, names)))
@@ -221,12 +253,9 @@ class Snapshot:
 
     def _visit_class(self, kind: type) -> None:
         for base in kind.__mro__:
-            file = getattr(sys.modules.get(base.__module__), "__file__", None)
-            own = not is_library(file) if file else base.__module__ not in sys.builtin_module_names
-            if own and id(base) not in self.places:
-                self._follow_named(
-                    self._place(id(base), functools.partial(ClassNamespace, base, base.__name__))
-                )
+            if is_own(base.__module__) and id(base) not in self.places:
+                place = self._place(id(base), functools.partial(ClassNamespace, base, base.__name__))
+                self._follow_named(place, is_open=True)
 
     def _visit_object(self, value: Any, path: str) -> object:
         kind = type(value)
@@ -243,26 +272,36 @@ class Snapshot:
             size = len(place.before)
         elif isinstance(value, _GENERATORS):
             self._probe(value, path, pickle.dumps, "generator")
+        elif isinstance(value, ContextVar):
+            self._follow_all(self._place(id(value), lambda: Fields(ContextCell(value), path, _CELL)))
+        elif isinstance(value, threading.local):
+            # Each thread has a `__dict__` of its own, so the guard must see which one is in use.
+            self._place(id(value), lambda: Fields(value, path, ("__dict__",))).watched = None
+        elif kind is _CACHED:
+            self.caches.append(Cache(value, path))
+        elif isinstance(value, MappingView):
+            self._queue += [(inner, path) for inner in gc.get_referents(value)]
         elif isinstance(value, weakref.ref):
             self._queue.append((value(), path))
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.iterators[path] = value
             if not isinstance(value, GeneratorType) and not hasattr(value, "__dict__"):
-                self._probe(value, path, _progress, "iterator")
+                self._probe(value, path, progress, "iterator")
                 self._queue += [
                     (inner, path) for inner in gc.get_referents(value) if isinstance(inner, Iterator)
                 ]
         self._visit_class(kind)
+        is_open = not kind.__module__.startswith(_SEALED)
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict):
             place = self._place(id(attributes), lambda: Namespace(attributes, path))
-            if isinstance(value, Gradients | UserDict | UserList):  # library code reads these for the user
+            if is_library_container(kind):
                 self._follow_all(place)
             else:
-                self._follow_named(place, is_object=True)
+                self._follow_named(place, kind, is_open)
                 self._follow(place, "__wrapped__")
         if slots := slots_of(kind):
-            self._follow_named(self._place(-id(value), lambda: Fields(value, path, slots)), is_object=True)
+            self._follow_named(self._place(-id(value), lambda: Fields(value, path, slots)), kind, is_open)
         by_content = size is not None or isinstance(value, SimpleNamespace) or nest.container(value)
         return (kind, size) if by_content else id(value)
 
@@ -270,6 +309,13 @@ class Snapshot:
         """The path to the first value that differs, if one does."""
         for ours, theirs, path, their_path in zip(self.tokens, other.tokens, self.paths, other.paths):
             if ours != theirs or path != their_path:
-                return path
+                return path if their_path in self.paths else their_path
         longer = max(self.paths, other.paths, key=len)
         return longer[-1] if len(self.paths) != len(other.paths) else None
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Every tensor that `values` hold, in objects of any kind."""
+    reach = Reach()
+    reach.all_attributes = True
+    return Snapshot({str(i): value for i, value in enumerate(values)}, reach).tensors

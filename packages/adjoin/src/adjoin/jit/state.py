@@ -45,8 +45,10 @@ def laid_out(value: Value, spec: Spec) -> Value:
 class Home:
     """A buffer that programs are linked to, and the storage that lives in it now."""
 
-    def __init__(self, storage: Storage) -> None:
+    def __init__(self, storage: Storage, tensor: Tensor) -> None:
         self.buffer = storage.buffer
+        self.tenant = weakref.ref(tensor)
+        """The tensor that it is for. Copies that share the storage for now need homes of their own."""
         self.occupant = weakref.ref(storage)
         storage.home = self
 
@@ -54,9 +56,11 @@ class Home:
     def of(tensor: Tensor, spec: Spec, taken: set["Home"]) -> "Home":
         """Where the tensor is now, if that can be a home that no other slot has taken. Else a new one."""
         storage: Storage = tensor._value.source
-        if tensor._value.spec is not spec or storage.size != spec.nbytes or storage.home in taken:
+        tenant = storage.home and storage.home.tenant()
+        is_taken = storage.home in taken or (tenant is not None and tenant is not tensor)
+        if tensor._value.spec is not spec or storage.size != spec.nbytes or is_taken:
             storage = Storage(spec.device.backend.allocate(spec.nbytes), spec.nbytes)
-        home: Home = storage.home or Home(storage)
+        home: Home = storage.home or Home(storage, tensor)
         taken.add(home)
         return home
 
@@ -73,7 +77,7 @@ class Home:
         if not is_here:
             copy_bytes(device, self.buffer, laid_out(tensor._value, spec).buffer, spec.nbytes)
         storage = Storage(self.buffer, spec.nbytes, self)
-        self.occupant = weakref.ref(storage)
+        self.occupant, self.tenant = weakref.ref(storage), weakref.ref(tensor)
         tensor._value = Value(spec, storage)
 
 

@@ -1,7 +1,11 @@
 """One trace of a function: its program, and how to redo all that the call did around it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from enum import Enum
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from adjoin.core import nest, tape
 from adjoin.core.device import Device
@@ -9,31 +13,22 @@ from adjoin.core.graph import Graph, TraceError, extract
 from adjoin.core.modes import untraced
 from adjoin.core.tensor import LEAF, Tensor
 from adjoin.core.value import Value
-from adjoin.jit.code import Reach
 from adjoin.jit.guard import Guard
 from adjoin.jit.places import MISSING, Elements
-from adjoin.jit.snapshot import Snapshot, is_plain, plain_token, tensor_token
+from adjoin.jit.snapshot import Snapshot, tensors_in
 from adjoin.jit.state import Executable, SharedArena
+from adjoin.jit.tokens import content, is_plain, outline, tensor_token
 from adjoin.jit.tracer import Backward, CompiledEntry, StateTracer
 from adjoin.jit.watch import Watch
 from adjoin.ops.host import transfer
 
 
-def outline(structure: nest.Structure, objects: list[Any]) -> object:
-    """A key for a nest's structure. Values that are not plain data are appended to `objects`."""
-    if isinstance(structure, nest.Branch):
-        return structure.join, structure.extra, *[outline(child, objects) for child in structure.children]
-    if structure is None or is_plain(structure.value):
-        return structure and plain_token(structure.value)
-    objects.append(structure.value)
-    return type(structure.value)
+def _outside(place: tuple[dict[int, Any], int], _: list[Any]) -> Any:
+    return place[0][place[1]]
 
 
-def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """Every tensor that `values` hold, in objects of any kind."""
-    reach = Reach()
-    reach.all_attributes = True
-    return Snapshot({str(i): value for i, value in enumerate(values)}, reach).tensors
+def _copied(value: Any, _: list[Any]) -> Any:
+    return copy.copy(value)
 
 
 class _Write(NamedTuple):
@@ -66,13 +61,19 @@ class Trace:
     ) -> None:
         self.reason = ""
         self.snapshot = watch.before()
-        self.data_changes = watch.changed_data()
-        """The paths of Python data that the call changed."""
-        self.repeatable = not self.data_changes
+        self.data_changes: dict[str, tuple[object, object] | None] = dict.fromkeys(watch.changed_data())
+        """The paths of Python data that the call changed: from what to what, if a replay can do the same."""
+        self._objects: dict[int, Any] = {}
+        """The outside objects that the call returns or stores, by their numbers in the snapshot."""
         effects, replaced, escaped = self._find_writes(tracer, watch)
-        self.structure, tensors = nest.flatten(result)
+        for cache in watch.snapshot.caches:
+            if made := list(filter(tracer.owns, tensors_in(cache.added()))):
+                self.data_changes[cache.path] = None
+                escaped += made
+        self.repeatable = None not in self.data_changes.values()
+        self.structure, tensors = nest.flatten(result, self._rebuild_result)
         tensors += effects
-        self._refuse_hidden_tensors(tracer, result)
+        self._refuse_hidden_tensors(tracer)
 
         found = [*arguments, *self.snapshot.tensors]
         known = {tensor: i for i, tensor in reversed(list(enumerate(found)))}
@@ -114,29 +115,46 @@ class Trace:
         for place, values in watch.changes():
             resized = isinstance(place, Elements) and len(place.container) != len(place.before)
             for key, value in values.items():
-                objects: list[Any] = []
-                new, old = nest.flatten(value), nest.flatten(place.before.get(key, MISSING))
-                is_new_data = outline(new[0], objects) != outline(old[0], [])
+                fresh: list[Any] = []
+                new = nest.flatten(value, self._refer)
+                old = nest.flatten(place.before.get(key, MISSING))
                 is_key_plain = is_plain(key) or key in place.before
-                if resized or not is_key_plain or any(item is not MISSING for item in objects):
-                    self.repeatable = False
-                    self.data_changes.append(
-                        place.path if resized or not is_key_plain else place.path_to(key)
+                outline(new[0], fresh)
+                if resized or not is_key_plain or any(item is not MISSING for item in fresh):
+                    self.data_changes[place.path if resized or not is_key_plain else place.path_to(key)] = (
+                        None
                     )
-                    escaped += _tensors_in([key, value])
+                    escaped += tensors_in([key, value])
                     continue
-                if is_new_data:
-                    self.data_changes.append(place.path_to(key) if key in place.before else place.path)
+                if key not in place.before:
+                    self.data_changes.setdefault(place.path, (len(place.before), len(place.read())))
+                elif (was := content(place.before[key])) != (now := content(value)):
+                    self.data_changes[place.path_to(key)] = was, now
                 self.writes.append(_Write(numbers[keys[place]], key, new[0]))
                 effects += new[1]
                 replaced += old[1]
         return effects, replaced, escaped
 
-    def _refuse_hidden_tensors(self, tracer: StateTracer, result: Any) -> None:
+    def _refer(self, value: Any) -> nest.Branch | None:
+        """For an object from outside, what gives that object again, or the one that has taken its place."""
+        if isinstance(value, Enum):
+            return nest.Branch(_outside, ({0: value}, 0), ())
+        if id(value) in self.snapshot.seen and not isinstance(value, tuple):
+            number = self.snapshot.seen[id(value)][0]
+            self._objects[number] = value
+            return nest.Branch(_outside, (self._objects, number), ())
+        return None
+
+    def _rebuild_result(self, value: Any) -> nest.Branch | None:
+        if id(value) not in self.snapshot.seen and isinstance(value, np.ndarray | set | bytearray):
+            return None if tensors_in([value]) else nest.Branch(_copied, copy.copy(value), ())
+        return self._refer(value)
+
+    def _refuse_hidden_tensors(self, tracer: StateTracer) -> None:
         objects: list[Any] = []
-        outline(nest.flatten(result)[0], objects)
+        outline(self.structure, objects)
         for item in objects:
-            if id(item) not in self.snapshot.seen and any(map(tracer.owns, _tensors_in([item]))):
+            if any(map(tracer.owns, tensors_in([item]))):
                 raise TraceError(
                     f"a compiled function cannot return tensors inside a {type(item).__name__}; "
                     "return them in tuples, lists, dicts or dataclasses"
@@ -219,23 +237,32 @@ class Trace:
             return
         # If the writes lead to a like state (`self.h = h`), each replay can bring the guard up to date.
         after = Snapshot(roots, self.snapshot.reach)
-        if not self.snapshot.difference(after) and list(after.places) == list(self.snapshot.places):
+        is_settled = list(after.places) == list(self.snapshot.places) and all(
+            after.seen.get(id(item), [None])[0] == number for number, item in self._objects.items()
+        )
+        if is_settled and not self.snapshot.difference(after):
             numbers = {tensor: i for i, tensor in enumerate(tensors)}
             moved = [i for i, tensor in enumerate(after.tensors) if tensor is not self.guard.tensors[i]]
             self._substitutions = [(i, numbers[after.tensors[i]]) for i in moved]
 
     def surely_holds(self, roots: Sequence[Any], arguments: Sequence[Tensor]) -> bool:
         """The quick test: nothing that the code can reach has been replaced."""
+        if self.snapshot.caches and self._cleared_cache():
+            return False
         return self.guard.holds(roots) and self.guard.aliases(arguments) == self.aliases
+
+    def _cleared_cache(self) -> str | None:
+        return next((cache.path for cache in self.snapshot.caches if not cache.is_intact()), None)
 
     def difference(self, roots: Mapping[str, Any], arguments: Sequence[Tensor]) -> str | None:
         """The thorough test: what has changed, or None if the trace holds for the data as it is now."""
         snapshot = Snapshot(roots, self.snapshot.reach)
-        if path := self.snapshot.difference(snapshot):
+        if path := self.snapshot.difference(snapshot) or self._cleared_cache():
             return path
         if list(map(tensor_token, self.hidden)) != self.hidden_tokens:
             return "a tensor inside a library's object"
         self.guard = Guard(snapshot, list(roots.values()), self.hidden)
+        self._objects.update(entry for entry in snapshot.seen.values() if entry[0] in self._objects)
         return None if self.guard.aliases(arguments) == self.aliases else "which tensors are the same object"
 
     def _run(self, arguments: Sequence[Tensor], made: Sequence[Tensor] | None = None) -> list[Tensor]:

@@ -13,14 +13,16 @@ import numpy as np
 
 from adjoin.core.graph import TraceError
 from adjoin.core.modes import modes
-from adjoin.jit.code import Reach, is_library
+from adjoin.jit.code import is_library
 from adjoin.jit.places import Namespace, Place
-from adjoin.jit.snapshot import Snapshot
+from adjoin.jit.reach import Reach
+from adjoin.jit.snapshot import Snapshot, tensors_in
 
 _FIXES = {
     "generator": "draws from {}, and a replay would repeat the same numbers; use aj.random, or pass them in",
     "iterator": "advances the iterator {}, which a replay would not; take the item outside and pass it in",
 }
+_ASIDES = "logging", "warnings", "importlib._bootstrap", "_frozen_importlib"
 
 
 class Change(NamedTuple):
@@ -42,6 +44,12 @@ def _is_generated(frame: FrameType) -> bool:
     return "_tuple_new" in namespace or is_library(namespace.get("__file__") or "")
 
 
+def _is_aside(frame: FrameType) -> bool:
+    """Whether the call logs, warns or imports. Like `print`, these run only while tracing."""
+    module = frame.f_globals.get("__name__")
+    return module in _ASIDES or (module, frame.f_code.co_name) == ("tqdm.std", "write")
+
+
 def last_name(path: str) -> str:
     """The variable or attribute that a path ends with."""
     return path.split("[")[0].rpartition(".")[2]
@@ -52,6 +60,8 @@ class Watch:
         self.roots = roots
         self.snapshot = Snapshot(roots, Reach())
         self._refusal: str | None = None
+        self._aside: tuple[FrameType, tuple[str, ...]] | None = None
+        """While nothing is watched: the frame, and the events in it, that end this."""
 
     def run(self, function: Callable[[], Any]) -> Any:
         """Calls `function`. Raises if it does something that a replay could not."""
@@ -83,12 +93,18 @@ class Watch:
         self._refusal = self._refusal or f"the code {where} {_FIXES[kind].format(what)}"
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "call":
+        if self._aside:
+            if frame is self._aside[0] and event in self._aside[1]:
+                self._aside = None
+        elif event == "c_call" and function is print:  # a notebook's stdout is Python code with much state
+            self._aside = frame, ("c_return", "c_exception")
+        elif event == "call" and _is_aside(frame):
+            self._aside = frame, ("return",)
+        elif event == "call":
             code = frame.f_code
             if is_library(code.co_filename) or code.co_name == "<module>" or _is_generated(frame):
                 return
-            if code not in self.snapshot.reach.codes:
-                self.snapshot.extend(code, frame.f_globals)
+            self.snapshot.extend(frame)
             for path, iterator in self.snapshot.iterators.items():
                 if getattr(iterator, "gi_frame", None) is frame:
                     self._refuse(_user_line(frame.f_back), "iterator", path)
@@ -114,7 +130,8 @@ class Watch:
         if watched is None:
             return lambda key: True
         is_globals = isinstance(place, Namespace) and not place.path
-        return lambda key: key in watched or (not is_globals and key in reach.attributes)
+        new = () if is_globals else reach.attributes
+        return lambda key: key in watched or (key in new and key not in place.before)
 
     def changed_data(self) -> list[str]:
         """The paths of the arrays and sets that have been written to."""
@@ -125,6 +142,9 @@ class Watch:
         """Puts the containers back as they were, so that a failed trace leaves no tensors without data."""
         for place, values in self.changes():
             place.restore(values)
+        for cache in self.snapshot.caches:
+            if tensors_in(cache.added()):
+                cache.function.cache_clear()
 
     def before(self) -> Snapshot:
         """The snapshot that a call just like this one would take, given all the code that ran."""

@@ -1,0 +1,46 @@
+"""Probes: looks at state inside C objects, which cannot be watched entry by entry."""
+
+import gc
+import hashlib
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Probe(NamedTuple):
+    """State that lies inside a C object, and can only be compared as a whole."""
+
+    path: str
+    read: Callable[[], object]
+    before: object
+    kind: str
+
+
+def digest(array: Any) -> object:
+    return array.shape, array.dtype, hashlib.blake2b(array.tobytes(), digest_size=16).digest()
+
+
+def progress(iterator: Any) -> object:
+    return operator.length_hint(iterator, -1), repr(iterator)
+
+
+class Cache:
+    """What a `functools.cache` or `lru_cache` holds. It may grow, but a trace relies on what it saw."""
+
+    def __init__(self, function: Any, path: str) -> None:
+        self.function, self.path = function, path
+        self.before = self.read()
+
+    def read(self) -> dict[int, Any]:
+        """The keys and results, among other things that never change, by id."""
+        held = gc.get_referents(self.function)
+        if self.function.cache_parameters()["maxsize"] is None:
+            tables = [item for item in held if type(item) is dict and item is not vars(self.function)]
+            held = [item for table in tables for entry in table.items() for item in entry]
+        return dict(zip(map(id, held), held))
+
+    def added(self) -> list[Any]:
+        return [item for number, item in self.read().items() if number not in self.before]
+
+    def is_intact(self) -> bool:
+        return self.before.keys() <= self.read().keys()

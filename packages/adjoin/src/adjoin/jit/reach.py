@@ -1,0 +1,87 @@
+"""Which attributes, on which objects, all the code that ran during a trace may have used."""
+
+import dis
+from collections.abc import Iterator
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from adjoin.jit.code import Use, names_in
+
+
+def _class_of(value: Any) -> type | None:
+    """The class of `value`, unless it may take its attributes from another object."""
+    kind: Any = type(value)
+    return (
+        kind
+        if kind.__getattribute__ is object.__getattribute__ and not hasattr(kind, "__getattr__")
+        else None
+    )
+
+
+class Reach:
+    """The names in all the code that ran. The snapshot follows these and no others."""
+
+    def __init__(self) -> None:
+        self.codes: dict[tuple[CodeType, int], dict[str, Any]] = {}
+        """Each piece of code, with its globals."""
+        self.attributes: set[str] = set()
+        self.called: set[str] = set()
+        """The attributes that are called on objects of unknown classes."""
+        self.all_attributes = False
+        self._read: set[tuple[str, type | None]] = set()
+        """Each attribute with the class of its object, or None where that is unknown."""
+        self._calls: set[object] = set()
+
+    def add(self, frame: FrameType) -> list[str]:
+        """Takes in a call that is about to begin. Gives the attributes that it may be the first to reach."""
+        code, namespace = frame.f_code, frame.f_globals
+        names, variables = names_in(code), frame.f_locals
+        kinds = {name: _class_of(variables.get(name)) for name in names.parameters}
+        uses = names.uses
+        if code.co_name == "__setattr__" and code.co_argcount == 3:  # `register_buffer` calls it, for one
+            owner, attribute = code.co_varnames[:2]
+            if isinstance(variables.get(attribute), str):
+                kinds[owner] = _class_of(variables.get(owner))
+                uses += (Use(variables[attribute], parameter=owner),)
+        call = code, id(namespace), *kinds.values(), uses[len(names.uses) :]
+        if call in self._calls:
+            return []
+        self._calls.add(call)
+        self.codes[code, id(namespace)] = namespace
+        self.all_attributes |= names.reflects
+        for use in uses:
+            if kind := use.parameter and kinds[use.parameter]:
+                self._read.add((use.name, kind))
+            elif use.variable and isinstance(namespace.get(use.variable), ModuleType):
+                continue
+            elif use.called:
+                self.called.add(use.name)
+            else:
+                self._read.add((use.name, None))
+        found = [code.co_name, *[use.name for use in uses]]  # Python calls special methods unnamed
+        self.attributes.update(found)
+        return found
+
+    def reads(self, kind: type | None, name: str, value: Any) -> bool:
+        """Whether the code may use `value`, held by an instance of `kind`, or else by a class or module."""
+        if kind is None:
+            return name in self.attributes
+        is_read = (name, None) in self._read or (name, kind) in self._read
+        return is_read or (name in self.called and callable(value))
+
+    def line_of(self, name: str) -> str:
+        """Where the code uses `name`, with writes first, for an error message."""
+        uses = sorted(self._uses(name), key=lambda use: not use[0])
+        return uses[0][1] if uses else "in the compiled function"
+
+    def _uses(self, name: str) -> Iterator[tuple[bool, str]]:
+        for code, _ in self.codes:
+            for instruction in dis.get_instructions(code):
+                if (
+                    isinstance(instruction.argval, str)
+                    and instruction.argval == name
+                    and instruction.positions
+                ):
+                    line = instruction.positions.lineno
+                    if line is not None:
+                        yield instruction.opname.startswith("STORE"), f"at {code.co_filename}:{line}"
