@@ -6,6 +6,13 @@ from adjoin.nn import functional as F
 from adjoin.nn.module import Module
 
 
+class Activation(Module):
+    """A layer with no settings. Tensors are values, so `inplace` is accepted and changes nothing."""
+
+    def __init__(self, inplace: bool = False) -> None:
+        pass
+
+
 class Identity(Module):
     """Returns its input."""
 
@@ -13,7 +20,7 @@ class Identity(Module):
         return x
 
 
-class ReLU(Module):
+class ReLU(Activation):
     """`x` where it is positive, else 0."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -30,7 +37,7 @@ class GELU(Module):
         return F.gelu(x, self.approximate)
 
 
-class SiLU(Module):
+class SiLU(Activation):
     """`x * sigmoid(x)`."""
 
     def forward(self, x: Tensor) -> Tensor:
@@ -51,10 +58,30 @@ class Tanh(Module):
         return aj.tanh(x)
 
 
+class Softmax(Module):
+    """Probabilities along `axis`. See `functional.softmax`."""
+
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.softmax(x, self.axis)
+
+
+class LogSoftmax(Module):
+    """Log-probabilities along `axis`. See `functional.log_softmax`."""
+
+    def __init__(self, axis: int = -1) -> None:
+        self.axis = axis
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.log_softmax(x, self.axis)
+
+
 class Dropout(Module):
     """In training, zeroes each element with probability `p` and scales the rest by `1 / (1 - p)`."""
 
-    def __init__(self, p: float = 0.5) -> None:
+    def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
         self.p = p
 
     def forward(self, x: Tensor) -> Tensor:

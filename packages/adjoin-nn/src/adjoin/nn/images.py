@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing, on images `(batch, channels, height, width)`."""
+"""Convolution and resizing, on images `(batch, channels, height, width)` and signals of one axis less."""
 
 import math
 from collections.abc import Sequence
@@ -9,12 +9,11 @@ from adjoin.nn import functional as F
 from adjoin.nn import init
 from adjoin.nn.layer import Where, blank, initialize
 from adjoin.nn.module import Module
-from adjoin.ops.shapes import as_pair
-
-Setting = int | Sequence[int]
+from adjoin.ops.windows import Setting, as_setting
 
 
-class _Conv2d(Module):
+class _Convolution(Module):
+    rank: int
     in_channels: int
     out_channels: int
     stride: Setting
@@ -33,7 +32,10 @@ class _Conv2d(Module):
         name = type(self).__name__
         if groups < 1 or channels[0] % groups or channels[1] % groups:
             raise ValueError(f"{name}: {channels[0]} and {channels[1]} channels do not form {groups} groups")
-        self.kernel_size, self.groups = as_pair(name, "kernel_size", size, 1), groups
+        self.kernel_size, self.groups = (
+            as_setting(name, "kernel_size", size, 1, self.rank)[-self.rank :],
+            groups,
+        )
         self.weight = blank((channels[0], channels[1] // groups, *self.kernel_size), device, dtype)
         self.bias = blank(self.out_channels, device, dtype) if bias else None
         initialize(self)
@@ -46,9 +48,7 @@ class _Conv2d(Module):
         return f"{sizes}, stride={self.stride}, padding={self.padding}"
 
 
-class Conv2d(_Conv2d):
-    """A convolution. See `functional.conv2d`."""
-
+class _Conv(_Convolution):
     def __init__(
         self,
         in_channels: int,
@@ -68,12 +68,23 @@ class Conv2d(_Conv2d):
         self._build((out_channels, in_channels), kernel_size, groups, bias, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.conv2d(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
+        convolve = F.conv2d if self.rank == 2 else F.conv1d
+        return convolve(x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)
 
 
-class ConvTranspose2d(_Conv2d):
-    """A transposed convolution. See `functional.conv_transpose2d`."""
+class Conv1d(_Conv):
+    """A convolution of signals. See `functional.conv1d`."""
 
+    rank = 1
+
+
+class Conv2d(_Conv):
+    """A convolution of images. See `functional.conv2d`."""
+
+    rank = 2
+
+
+class _ConvTranspose(_Convolution):
     def __init__(
         self,
         in_channels: int,
@@ -100,39 +111,20 @@ class ConvTranspose2d(_Conv2d):
 
     def forward(self, x: Tensor) -> Tensor:
         settings = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return F.conv_transpose2d(x, self.weight, self.bias, *settings)
+        convolve = F.conv_transpose2d if self.rank == 2 else F.conv_transpose1d
+        return convolve(x, self.weight, self.bias, *settings)
 
 
-class _Pool2d(Module):
-    def __init__(self, kernel_size: Setting, stride: Setting | None = None, padding: Setting = 0) -> None:
-        self.kernel_size, self.stride, self.padding = kernel_size, stride or kernel_size, padding
+class ConvTranspose1d(_ConvTranspose):
+    """A transposed convolution of signals. See `functional.conv_transpose1d`."""
 
-    def extra_repr(self) -> str:
-        return f"{self.kernel_size}, stride={self.stride}, padding={self.padding}"
+    rank = 1
 
 
-class MaxPool2d(_Pool2d):
-    """The largest element of each window. The stride defaults to the window's size."""
+class ConvTranspose2d(_ConvTranspose):
+    """A transposed convolution of images. See `functional.conv_transpose2d`."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.max_pool2d(x, self.kernel_size, self.stride, self.padding)
-
-
-class AvgPool2d(_Pool2d):
-    """The mean of each window. The stride defaults to the window's size."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.avg_pool2d(x, self.kernel_size, self.stride, self.padding)
-
-
-class AdaptiveAvgPool2d(Module):
-    """The means over a grid of `output_size` cells, whatever the size of the images."""
-
-    def __init__(self, output_size: Setting) -> None:
-        self.output_size = output_size
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.adaptive_avg_pool2d(x, self.output_size)
+    rank = 2
 
 
 class Upsample(Module):
