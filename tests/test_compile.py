@@ -95,6 +95,18 @@ def test_new_values_cost_no_trace(device):
     assert step.traces == 1
 
 
+def test_loading_optimizer_state_keeps_no_old_moments(device):
+    p = nn.Parameter(aj.zeros(10_000))
+    opt = optim.Adam([p])
+    step = aj.compile(lambda: opt.step(p.sum().backward()))
+    step()
+    gc.collect()
+    before = device.memory().used
+    opt.load_state_dict(opt.state_dict())
+    step()
+    assert device.memory().used - before < 40_000
+
+
 def test_resuming_from_a_file_repeats_the_run_with_no_new_trace(device, tmp_path):
     model, opt, step = make_trainer(device, compiled=True)
     step(*batch(0))

@@ -101,6 +101,13 @@ def test_a_replaced_method():
     follows(lambda x: layer(x), lambda: setattr(Layer, "__call__", lambda self, x: x * 5))
 
 
+def test_code_that_a_notebook_reloads():
+    def scale(x):
+        return x * 2
+
+    follows(lambda x: scale(x), lambda: setattr(scale, "__code__", (lambda x: x * 5).__code__))
+
+
 def test_an_attribute_of_a_module():
     settings = types.ModuleType("settings")
     settings.gain = 2
@@ -468,6 +475,7 @@ def outside_sources():
     rng, own = np.random.default_rng(0), random.Random(0)
     items, cycle, pairs = iter([1, 2, 3]), itertools.cycle([1, 2]), enumerate([1, 2, 3])
     generator = (i for i in range(3))
+    rand, module = np.random.rand, np.random
 
     def loop():
         for _, item in pairs:
@@ -477,6 +485,8 @@ def outside_sources():
         lambda: random.random(),
         lambda: own.gauss(),
         lambda: np.random.rand(),
+        lambda: rand(),
+        lambda: module.rand(),
         lambda: rng.random(),
         lambda: np.random.default_rng().random(),
         lambda: next(items),
@@ -490,6 +500,17 @@ def outside_sources():
 def test_outside_generators_and_iterators_raise(source):
     with pytest.raises(aj.TraceError, match=r"test_compile_guards\.py:\d+ (draws|advances)"):
         aj.compile(lambda x: x * source())(aj.ones(()))
+
+
+def test_another_thread_may_draw_during_a_trace():
+    loader = threading.Thread(target=np.random.rand)
+
+    def f(x):
+        loader.start()
+        loader.join()
+        return x * 2
+
+    assert aj.compile(f)(aj.ones(())).item() == 2
 
 
 def test_iterators_made_inside_are_fine():
@@ -541,6 +562,8 @@ def test_a_failed_trace_leaves_nothing_behind():
 def test_what_cannot_be_rebuilt_raises():
     with pytest.raises(aj.TraceError, match="inside a Plain"):
         aj.compile(lambda x: Plain(x + 1))(aj.ones(()))
+    with pytest.raises(aj.TraceError, match="generator; return a list"):
+        aj.compile(lambda x: (x * i for i in range(2)))(aj.ones(()))
     with pytest.raises(aj.TraceError, match="entries of a list"):
         aj.compile(lambda items: items.append(1))([])
 

@@ -73,6 +73,15 @@ class Group(MutableMapping[str, Any]):
             state.append(tensor)
         return state
 
+    def become(self, other: "Group") -> None:
+        """Takes the state of `other`, into its own tensors: a compiled step would keep old ones alive."""
+        for held, loaded in zip(self.moments, other.moments):
+            for name, value in loaded.items():
+                if name in held and (held[name].dtype, held[name].device) == (value.dtype, value.device):
+                    held[name][...] = value.detach()
+                    loaded[name] = held[name]
+        vars(self).update(vars(other))
+
     def follow(self, device: Device) -> None:
         """Moves the rate and the step counts to where the parameters are now."""
         if self.steps.device is not device:

@@ -159,7 +159,7 @@ class Optimizer:
         pairs = list(zip(self.param_groups, saved["param_groups"]))
         loaded = [self._loaded(group, entry, saved["state"]) for group, entry in pairs]
         for group, new in zip(self.param_groups, loaded):
-            vars(group).update(vars(new))
+            group.become(new)
 
     def _loaded(
         self, group: Group, entry: Mapping[str, Any], state: Mapping[int, Mapping[str, Any]]

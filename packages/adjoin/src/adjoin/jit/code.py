@@ -41,6 +41,12 @@ def is_own(module: str) -> bool:
     return not is_library(file) if file else module not in sys.builtin_module_names
 
 
+def may_be_reloaded(function: FunctionType) -> bool:
+    """Whether it is the user's own, whose code a notebook's `%autoreload` replaces in place."""
+    is_installed = function.__code__.co_filename.startswith(_INSTALLED)
+    return not is_installed and not (function.__module__ or "").startswith("adjoin.")
+
+
 def is_library_container(kind: type) -> bool:
     """Whether unwatched code reads the attributes of such an object for the user, as in a `ChainMap`."""
     lengths = (vars(base).get("__len__") for base in kind.__mro__ if not inspect.isabstract(base))
@@ -122,7 +128,8 @@ def _assigned_in(code: CodeType) -> Iterator[str]:
     """The variables that `code`, or a function inside it, may set."""
     for step in dis.get_instructions(code):
         if step.opname.startswith(("STORE_FAST", "STORE_DEREF")):
-            yield from step.argval if isinstance(step.argval, tuple) else [step.argval]
+            names = step.argval if isinstance(step.argval, tuple) else [step.argval]
+            yield from names[: step.opname.count("STORE")]
         elif isinstance(step.argval, CodeType):
             yield from (name for name in _assigned_in(step.argval) if name in step.argval.co_freevars)
 

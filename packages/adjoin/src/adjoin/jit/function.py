@@ -15,6 +15,7 @@ from adjoin.core.graph import TraceError
 from adjoin.core.modes import modes, using
 from adjoin.core.tensor import Tensor
 from adjoin.jit.explain import explain
+from adjoin.jit.snapshot import Snapshot
 from adjoin.jit.state import SharedArena
 from adjoin.jit.tokens import outline
 from adjoin.jit.trace import Trace
@@ -122,8 +123,11 @@ class Compiled(Generic[P, R]):
             f"argument {type(x).__name__} {i}": x for i, x in enumerate(objects[1:], 1)
         }
         reason = self._new_key_reason(key)
+        snapshot = None
         for trace in self._by_key.get(key, ()):
-            difference = trace.difference(roots, tensors)
+            if snapshot is None or snapshot.reach is not trace.snapshot.reach:
+                snapshot = Snapshot(roots, trace.snapshot.reach)
+            difference = trace.difference(snapshot, objects, tensors)
             if difference is None:
                 return trace.replay(tensors)
             reason = f"a change in {difference}"
@@ -166,6 +170,9 @@ class Compiled(Generic[P, R]):
             watch.undo()
             raise
         trace.reason = reason
+        for other in self._by_key.get(key, [])[-1:]:
+            if list(other.snapshot.reach.calls) == list(trace.snapshot.reach.calls):
+                trace.snapshot.reach = other.snapshot.reach  # so that one new snapshot serves to test both
         self._traces.append(trace)
         self._last = key, trace
         if trace.repeatable:

@@ -30,7 +30,8 @@ class Reach:
         self.all_attributes = False
         self._read: set[tuple[str, type | None]] = set()
         """Each attribute with the class of its object, or None where that is unknown."""
-        self._calls: set[object] = set()
+        self.calls: dict[object, None] = {}
+        """All that the rest follows from, in order."""
 
     def add(self, frame: FrameType) -> list[str]:
         """Takes in a call that is about to begin. Gives the attributes that it may be the first to reach."""
@@ -44,9 +45,9 @@ class Reach:
                 kinds[owner] = _class_of(variables.get(owner))
                 uses += (Use(variables[attribute], parameter=owner),)
         call = code, id(namespace), *kinds.values(), uses[len(names.uses) :]
-        if call in self._calls:
+        if call in self.calls:
             return []
-        self._calls.add(call)
+        self.calls[call] = None
         self.codes[code, id(namespace)] = namespace
         self.all_attributes |= names.reflects
         for use in uses:

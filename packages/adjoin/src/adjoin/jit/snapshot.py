@@ -35,7 +35,7 @@ import numpy as np
 
 from adjoin.core import nest
 from adjoin.core.tensor import Tensor
-from adjoin.jit.code import is_library, is_library_container, is_own, names_in
+from adjoin.jit.code import is_library, is_library_container, is_own, may_be_reloaded, names_in
 from adjoin.jit.places import ClassNamespace, ContextCell, Elements, Fields, Namespace, Place, slots_of
 from adjoin.jit.probes import Cache, Probe, digest, progress
 from adjoin.jit.reach import Reach
@@ -100,12 +100,16 @@ class Snapshot:
         if tags := [name for name in _tags_among(names) if name not in self._tags]:
             self._tags += tags
             for tensor in self.tensors:
-                self._follow_tags(tensor, self.paths[self.seen[id(tensor)][0]], tags)
+                self._follow_tags(tensor, self.path_of(tensor) or "", tags)
         if self.reach.all_attributes and not reflected:
             for place, kind in self._open:
                 self._follow_unnamed(place, kind)
         if names:
             self._follow_globals(frame.f_code, frame.f_globals)
+
+    def path_of(self, value: Any) -> str | None:
+        """The first path that leads to `value`, if one does."""
+        return self.paths[self.seen[id(value)][0]] if id(value) in self.seen else None
 
     def uncallable(self) -> list[tuple[Place, str]]:
         """The attributes that are passed over only because they cannot be what the code calls."""
@@ -245,8 +249,9 @@ class Snapshot:
         if function is os.getenv:
             self._queue.append((os.environ, "os.environ"))
         elif not is_library(function.__code__.co_filename):
-            names = "__defaults__", "__kwdefaults__"
-            if function.__defaults__ or function.__kwdefaults__:
+            names = tuple(name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name))
+            names += ("__code__",) if may_be_reloaded(function) else ()
+            if names:
                 self._follow_all(self._place(-id(function), lambda: Fields(function, path, names)))
             if vars(function):
                 self._follow_named(self._place(id(vars(function)), lambda: Namespace(vars(function), path)))

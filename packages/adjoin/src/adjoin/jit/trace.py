@@ -1,7 +1,7 @@
 """One trace of a function: its program, and how to redo all that the call did around it."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -154,6 +154,10 @@ class Trace:
         objects: list[Any] = []
         outline(self.structure, objects)
         for item in objects:
+            if isinstance(item, Iterator):
+                raise TraceError(
+                    "a compiled function cannot return an iterator or a generator; return a list"
+                )
             if any(map(tracer.owns, tensors_in([item]))):
                 raise TraceError(
                     f"a compiled function cannot return tensors inside a {type(item).__name__}; "
@@ -254,14 +258,13 @@ class Trace:
     def _cleared_cache(self) -> str | None:
         return next((cache.path for cache in self.snapshot.caches if not cache.is_intact()), None)
 
-    def difference(self, roots: Mapping[str, Any], arguments: Sequence[Tensor]) -> str | None:
-        """The thorough test: what has changed, or None if the trace holds for the data as it is now."""
-        snapshot = Snapshot(roots, self.snapshot.reach)
+    def difference(self, snapshot: Snapshot, roots: Sequence[Any], arguments: Sequence[Tensor]) -> str | None:
+        """The thorough test: what has changed, or None if the trace holds for a new `snapshot`."""
         if path := self.snapshot.difference(snapshot) or self._cleared_cache():
             return path
         if list(map(tensor_token, self.hidden)) != self.hidden_tokens:
             return "a tensor inside a library's object"
-        self.guard = Guard(snapshot, list(roots.values()), self.hidden)
+        self.guard = Guard(snapshot, roots, self.hidden)
         self._objects.update(entry for entry in snapshot.seen.values() if entry[0] in self._objects)
         return None if self.guard.aliases(arguments) == self.aliases else "which tensors are the same object"
 

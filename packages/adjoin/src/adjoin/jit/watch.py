@@ -80,8 +80,12 @@ class Watch:
             if hasattr(profiler, "enable"):  # cProfile's hook is not a function
                 profiler.enable()
         reach = self.snapshot.reach
-        if pickle.dumps(np.random.get_state()) != numpy_state:
-            self._refuse(reach.line_of("random"), "generator", "np.random")
+        # A thread that loads data may have drawn meanwhile, so the code must also name the module.
+        path = self.snapshot.path_of(np.random)
+        if path is None and "random" in reach.attributes and self.snapshot.path_of(np) is not None:
+            path = "np.random"
+        if path and pickle.dumps(np.random.get_state()) != numpy_state:
+            self._refuse(reach.line_of(last_name(path)), "generator", "np.random")
         for probe in self.snapshot.probes.values():
             if probe.kind != "data" and probe.read() != probe.before:
                 self._refuse(reach.line_of(last_name(probe.path)), probe.kind, probe.path)
