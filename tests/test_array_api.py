@@ -28,6 +28,16 @@ def test_the_namespace_describes_itself(device):
     assert info.default_dtypes()["real floating"] is aj.asarray(0.5).dtype
 
 
+def test_masks_without_axes_or_elements():
+    x = aj.ones((2, 3))
+    assert [x[aj.asarray(flag)].shape for flag in (True, False)] == [(1, 2, 3), (0, 2, 3)]
+    assert x[aj.zeros(0, dtype=aj.bool)].shape == (0, 3)
+
+
+def test_the_sign_of_negative_zero_is_zero():
+    assert aj.signbit(aj.sign(aj.asarray([-0.0, -2.0]))).tolist() == [False, True]
+
+
 def test_a_row_of_zeros_has_a_norm_with_a_gradient_of_zeros():
     x = aj.asarray([[0.0, 0.0], [3.0, 4.0]])
     gradient = aj.grad(lambda x: aj.linalg.vector_norm(x, axis=1).sum())

@@ -3,7 +3,9 @@
 import pkgutil
 from math import e, inf, nan, pi
 
-from adjoin import linalg, random
+from adjoin import linalg, random, testing
+from adjoin.core.checkpoint import checkpoint
+from adjoin.core.custom import custom_gradient
 from adjoin.core.device import Device, DeviceError, device, devices
 from adjoin.core.dtypes import (
     DType,
@@ -203,6 +205,7 @@ __all__ = [
     "broadcast_to",
     "can_cast",
     "ceil",
+    "checkpoint",
     "clip",
     "compile",
     "concat",
@@ -213,6 +216,7 @@ __all__ = [
     "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
+    "custom_gradient",
     "device",
     "devices",
     "diff",
@@ -330,6 +334,7 @@ __all__ = [
     "tan",
     "tanh",
     "tensordot",
+    "testing",
     "tile",
     "topk",
     "tril",

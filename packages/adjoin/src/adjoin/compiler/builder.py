@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from adjoin.backend import (
@@ -48,6 +49,15 @@ class Builder(Interpreter):
         if key not in self._done:
             self._done[key] = op.lower(self, values, attrs)
         return self._done[key]
+
+    @contextmanager
+    def apart(self) -> Iterator[None]:
+        """A block whose ops are not merged with equal ones outside it."""
+        outside, self._done = self._done, {}
+        try:
+            yield
+        finally:
+            self._done = outside
 
     def input(self, spec: Spec) -> Value:
         self.inputs.append(Array(Spec((spec.span,), spec.dtype, spec.device), slot=len(self.inputs)))

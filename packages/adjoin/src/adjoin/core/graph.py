@@ -59,6 +59,9 @@ def extract(nodes: Sequence[Node], outputs: Sequence[Value]) -> Graph:
 class Interpreter:
     """Takes the place of running ops, while it is the thread's tracer."""
 
+    has_data = False
+    """Whether the ops do run, so that their results can be read."""
+
     def apply(self, op: "Op", values: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         raise NotImplementedError
 

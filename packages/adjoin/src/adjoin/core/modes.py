@@ -21,6 +21,8 @@ class Modes(threading.local):
     tracer: "Interpreter | None" = None
     inside_grad = False
     """Whether `aj.grad` is running a function, whose backward pass may be differentiated in turn."""
+    recomputed: Any = None
+    """During a backward pass, what `aj.checkpoint` has computed again and is yet to be used."""
 
 
 modes = Modes()

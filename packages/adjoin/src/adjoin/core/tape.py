@@ -1,7 +1,7 @@
 """The tape: what each result was made from, and the walk back along it."""
 
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import adjoin as aj
@@ -50,30 +50,42 @@ def dead_end(failure: str) -> Edge:
     return Entry((), 1, failure), 0
 
 
-class OpEntry(Entry):
-    __slots__ = ("saved", "signature")
-    signature: "Signature"
+class SavingEntry(Entry):
+    __slots__ = ("recompute", "saved")
     saved: dict[int, Value]
     """What the derivative reads, by position in `inputs + outputs`."""
+    recompute: Callable[[int, Tensor], dict[int, Value]] | None
+    """Under `aj.checkpoint`: gives the rest of that, from the entry's order and one of its cotangents."""
 
-    def pull(self, cotangents: Sequence[Tensor | None], wanted: tuple[bool, ...]) -> dict[int, Tensor]:
-        pullback = self.signature.pullback(wanted, tuple([g is not None for g in cotangents]))
-        inputs = len(self.edges)
+    def operands(self, positions: Iterable[int], cotangents: Sequence[Tensor | None]) -> list[Tensor]:
+        """Tensors by position in `inputs + outputs + cotangents`. In grad mode they have their history."""
+        saved, inputs = self.saved, len(self.edges)
+        if self.recompute:
+            saved = saved | self.recompute(self.order, next(g for g in cotangents if g is not None))
         known = inputs + self.results
         tensors: list[Any] = []
-        for i in pullback.reads:
+        for i in positions:
             if i >= known:
                 tensors.append(cotangents[i - known])
                 continue
-            tensor = Tensor(self.saved[i])
+            tensor = Tensor(saved[i])
             if modes.grad and tensor.dtype.is_float:
                 tensor._origin = self.edges[i] if i < inputs else (self, i - inputs)
             tensors.append(tensor)
-        return dict(zip(pullback.gives, pullback(tensors)))
+        return tensors
 
     def free(self) -> None:
         super().free()
-        self.saved = {}
+        self.saved, self.recompute = {}, None
+
+
+class OpEntry(SavingEntry):
+    __slots__ = ("signature",)
+    signature: "Signature"
+
+    def pull(self, cotangents: Sequence[Tensor | None], wanted: tuple[bool, ...]) -> dict[int, Tensor]:
+        pullback = self.signature.pullback(wanted, tuple([g is not None for g in cotangents]))
+        return dict(zip(pullback.gives, pullback(self.operands(pullback.reads, cotangents))))
 
 
 def edge(tensor: Tensor) -> Edge | None:
@@ -85,7 +97,8 @@ def record(signature: "Signature", inputs: Sequence[Tensor], outputs: Sequence[T
     """Puts a call on the tape. At least one input takes gradients."""
     if not signature.floats:
         return
-    edges, wanted, is_live = [], [], False
+    edges: list[Any] = []
+    wanted, is_live = [], False
     for tensor in inputs:
         origin = tensor._origin
         edges.append(tensor if origin is LEAF else origin)
@@ -97,7 +110,7 @@ def record(signature: "Signature", inputs: Sequence[Tensor], outputs: Sequence[T
             outputs[i]._origin = newest
         return
     entry = OpEntry(edges, len(outputs))
-    entry.signature = signature
+    entry.signature, entry.recompute = signature, None
     tensors = [*inputs, *outputs]
     entry.saved = {i: tensors[i]._value for i in signature.saves(tuple(wanted))}
     for i in signature.floats:
@@ -167,7 +180,7 @@ def backward(
             found[e] = total
         return total
 
-    with using(autocast=None):
+    with using(autocast=None, recomputed={}):
         for root, gradient in seeds:
             send(root, gradient)
         while entries:

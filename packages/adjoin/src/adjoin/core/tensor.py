@@ -161,7 +161,11 @@ class Tensor:
         """The tensor on `device`. Gradients flow back."""
         return aj.ops.host.move(self, device)
 
-    to_device = to
+    def to_device(self, device: Device | str, /, *, stream: None = None) -> Tensor:
+        """The Array API's name for `to`."""
+        if stream is not None:
+            raise ValueError("to_device: each device orders its own work, so stream must be None")
+        return self.to(device)
 
     def numpy(self) -> NDArray[Any]:
         """A copy of the data on the host."""

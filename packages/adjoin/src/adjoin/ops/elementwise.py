@@ -1,5 +1,6 @@
 """The elementwise functions. Each takes tensors and Python numbers, or inside a kernel, scalars."""
 
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
@@ -17,6 +18,7 @@ from adjoin.ops.scalar import Scalar, convert, result_type, select, to_expr
 Takes = Literal["any", "numbers", "floats", "bits"]
 
 _UNARY = MATH - {"pow", "atan2", "fmod", "copysign", "hypot"} | {"neg", "abs", "not"}
+_SIGNATURES = {1: inspect.signature(lambda x, /: None), 2: inspect.signature(lambda x, y, /: None)}
 
 
 def _primitive(name: str, op: str, takes: Takes, doc: str, rule: Rule | None = None) -> Elementwise:
@@ -34,6 +36,7 @@ def _primitive(name: str, op: str, takes: Takes, doc: str, rule: Rule | None = N
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = doc
+    vars(function)["__signature__"] = _SIGNATURES[arity]
     if rule:
         RULES[op] = rule
     return Elementwise(function)
@@ -87,7 +90,7 @@ def sign(x: Any) -> Any:
     """-1, 0 or 1 by the sign of `x`, or NaN."""
     if result_type([x]).kind == "uint":
         return minimum(x, 1)
-    return where(x > 0, 1, where(x < 0, -1, x))
+    return where(x > 0, 1, where(x < 0, -1, abs(x) if result_type([x]).is_float else x))
 
 
 sign.derivative(_flat)

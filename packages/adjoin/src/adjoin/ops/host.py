@@ -96,7 +96,7 @@ def _fetch(value: Value) -> NDArray[Any]:
 
 
 def read(x: Tensor) -> NDArray[Any]:
-    if modes.tracer is not None:
+    if modes.tracer is not None and not modes.tracer.has_data:
         raise TraceError(
             "a compiled function cannot read a tensor's data (.item(), .numpy(), `if tensor:`, a boolean "
             "mask as an index); return the tensor and read it outside, or choose with aj.where"
@@ -108,7 +108,7 @@ def describe(x: Tensor) -> str:
     details = f"dtype={x.dtype}, device={x.device}" + (", requires_grad=True" if x.requires_grad else "")
     name = type(x).__name__
     if (
-        modes.tracer is not None
+        (modes.tracer is not None and not modes.tracer.has_data)
         or not x.device.has_data
         or not isinstance(x._value.source, Storage)
         or not x.size

@@ -75,7 +75,7 @@ def _entries(x: Tensor, key: Any) -> list[Any]:
         raise IndexError(f"index: too many indices for shape {x.shape}")
     for at, shape in masks:
         axis = sum(spare if entry is Ellipsis else entry is not None for entry in entries[:at])
-        if shape != x.shape[axis : axis + len(shape)]:
+        if any(size not in (0, room) for size, room in zip(shape, x.shape[axis:])):
             raise IndexError(f"index: a mask of shape {shape} does not match axis {axis} of shape {x.shape}")
     at = dots[0] if dots else len(entries)
     # The dots stay, since even standing for no axes they part the indices on their two sides.
@@ -138,6 +138,8 @@ def _index(x: Tensor, *indices: Tensor, selection: Selection) -> Tensor:
 
 
 def get_item(x: Tensor, key: Any) -> Tensor:
+    if isinstance(key, Tensor) and key.dtype is dtypes.bool and not key.ndim:
+        x, key = x[None], key[None]
     selection, indices = parse(x, key)
     if not indices:
         return selection.sliced(x)

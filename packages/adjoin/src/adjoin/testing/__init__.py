@@ -1,7 +1,11 @@
-"""The conformance suite, and the reference backend.
+"""`gradcheck`, the conformance suite, and the reference backend.
 
 `adjoin.testing.table` has a row for each op: samples, and what NumPy makes of them in float64. The tests
 made from it are the same on every device, and run from the installed package:
 
     pytest -p adjoin.testing.plugin --pyargs adjoin.testing --device NAME
 """
+
+from adjoin.testing.gradients import gradcheck
+
+__all__ = ["gradcheck"]

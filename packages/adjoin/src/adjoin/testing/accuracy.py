@@ -6,8 +6,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-import adjoin as aj
 from adjoin.core.dtypes import DType, from_numpy
+from adjoin.core.tensor import Tensor
 
 Array = NDArray[Any]
 
@@ -33,7 +33,7 @@ def tolerance(dtype: DType, accuracy: Accuracy) -> float:
     return epsilons * float(float_info(dtype.wide).eps) + roundings * rounding
 
 
-def assert_close(got: aj.Tensor, expected: Any, accuracy: Accuracy = "overall", slack: float = 0) -> None:
+def assert_close(got: Tensor, expected: Any, accuracy: Accuracy = "overall", slack: float = 0) -> None:
     """Compares shapes and values. `slack` is the absolute error of `expected` itself."""
     expected, dtype = np.asarray(expected), got.dtype
     if got.shape != expected.shape:

@@ -5,11 +5,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-import adjoin as aj
+from adjoin.core.tensor import Tensor
 from adjoin.testing.accuracy import Array, precise, tolerance
 
 Terms = Callable[[Sequence[Array]], Array]
 """A scalar function, given as the terms of a sum: those that a step leaves alone then cancel exactly."""
+
+STEP = 1e-6
+"""Near the cube root of float64's epsilon, where the error of a difference is least."""
+ROUNDING = 4 * float(np.finfo(np.float64).eps)
+"""The error of a function, relative to its largest result."""
 
 _ALL_UP_TO = 48
 _PROBES, _PROBED_UP_TO = 6, 2**18
@@ -26,7 +31,7 @@ def slope(function: Terms, directions: Sequence[Array | float], step: float) -> 
 
 
 def assert_gradient(
-    gradient: aj.Tensor, function: Terms, arrays: Sequence[Array], position: int, step: float, noise: float
+    gradient: Tensor, function: Terms, arrays: Sequence[Array], position: int, step: float, noise: float
 ) -> None:
     """Checks the gradient for `arrays[position]`, where each term's difference by `step` is good to `noise`.
 

@@ -10,17 +10,15 @@ import adjoin as aj
 from adjoin.core.dtypes import from_numpy
 from adjoin.testing import layouts
 from adjoin.testing.accuracy import Array, assert_close, precise
-from adjoin.testing.differences import Terms, assert_gradient, slope
+from adjoin.testing.differences import ROUNDING, STEP, Terms, assert_gradient, slope
 from adjoin.testing.reference import ReferenceBackend
 from adjoin.testing.samples import Case
 from adjoin.testing.table import ROWS
 
 Layout = Callable[[Array], aj.Tensor]
 
-_STEP, _SECOND_STEP = 1e-6, 1e-4
-"""Near the cube root and the fourth root of float64's epsilon, where the errors of differences are least."""
-_ROUNDING = 4 * float(np.finfo(np.float64).eps)
-"""The error of a reference, relative to its largest result."""
+_SECOND_STEP = 1e-4
+"""Near the fourth root of float64's epsilon, where the error of a second difference is least."""
 
 
 def _differentiable(case: Case) -> bool:
@@ -99,10 +97,10 @@ def _check_gradients(case: Case, layout: Layout = aj.asarray) -> None:
     weights = _random_like(results)
     gradients = _gradients(results, [*map(layout, weights)], leaves)
     function, point = _weighted(case, weights, 1), [*map(precise, arrays)]
-    noise = _ROUNDING * np.abs(function(point)).max(initial=0) / _STEP
+    noise = ROUNDING * np.abs(function(point)).max(initial=0) / STEP
     for position, gradient in zip((i for i, x in enumerate(tensors) if x.requires_grad), gradients):
         assert gradient.dtype is tensors[position].dtype
-        assert_gradient(gradient, function, point, position, _STEP, noise)
+        assert_gradient(gradient, function, point, position, STEP, noise)
 
 
 @_each(_CASES)
@@ -137,7 +135,7 @@ def test_second_gradients(case: Case) -> None:
 
     squares, point = _weighted(case, weights, 2), [*map(precise, arrays)]
     function = slope(squares, [precise(d) * (i in floats) for i, d in enumerate(directions)], _SECOND_STEP)
-    noise = _ROUNDING * np.abs(squares(point)).max() / _SECOND_STEP**2
+    noise = ROUNDING * np.abs(squares(point)).max() / _SECOND_STEP**2
     for position, gradient in zip(floats, aj.grad(penalty, floats)(*tensors)):
         assert_gradient(gradient, function, point, position, _SECOND_STEP, noise)
 

@@ -1,6 +1,7 @@
 """The table of ops: a row for each public function, with samples and an independent reference."""
 
 from adjoin.testing.table import (
+    derived,
     elementwise,
     indexing,
     losses,
@@ -14,6 +15,17 @@ from adjoin.testing.table import (
 
 ROWS = [
     row
-    for family in (elementwise, shapes, indexing, reductions, products, neural, rectifiers, losses, random)
+    for family in (
+        elementwise,
+        shapes,
+        indexing,
+        reductions,
+        products,
+        neural,
+        rectifiers,
+        losses,
+        random,
+        derived,
+    )
     for row in family.ROWS
 ]

@@ -10,7 +10,6 @@ import adjoin as aj
 from adjoin.core.dtypes import ALL, DType
 from adjoin.testing.accuracy import Accuracy, Array
 from adjoin.testing.samples import EACH_SIZE, Row, Sample, corner, numbers, sample
-from adjoin.testing.table import derived
 
 Function = Callable[..., Any]
 
@@ -42,7 +41,6 @@ def _unstack(x: Array, axis: int = 0) -> list[Array]:
 _BLOCK, _NOTHING = numbers(3, 4, 5), numbers(3, 0, 5)
 
 ROWS = [
-    *derived.ROWS,
     _maker(aj.asarray, np.asarray, sample([[], []]), sample(_BLOCK), sample([[1, 2]]), sample([1, 2.5])),
     _maker(aj.zeros, np.zeros, sample((0, 3)), sample((3, 4099)), sample((), dtype=aj.bool)),
     _maker(aj.ones, np.ones, sample(0), *[sample((5, 7), dtype=dtype) for dtype in ALL]),
