@@ -63,6 +63,7 @@ from adjoin.nn.rectifiers import (
     Softplus,
 )
 from adjoin.nn.recurrent import GRU, LSTM, RNN
+from adjoin.nn.summaries import summary
 from adjoin.nn.transformer import (
     Transformer,
     TransformerDecoder,
@@ -82,5 +83,5 @@ __all__ = [
     "ModuleList", "MultiheadAttention", "NLLLoss", "PReLU", "Parameter", "RMSNorm", "RNNCell", "ReLU",
     "ReLU6", "Residual", "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss", "Softmax", "Softplus", "Tanh",
     "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder",
-    "TransformerEncoderLayer", "Upsample", "functional", "init", "zero_init",
+    "TransformerEncoderLayer", "Upsample", "functional", "init", "summary", "zero_init",
 ]  # fmt: skip

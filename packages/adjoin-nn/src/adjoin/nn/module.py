@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import adjoin as aj
 from adjoin import Device, DType, Tensor
 from adjoin.core.modes import is_tracing
+from adjoin.nn.hooks import Hook, HookHandle, call_with_hooks
 from adjoin.nn.parameter import Parameter
 
 
@@ -24,6 +25,8 @@ class Module:
     _members: dict[str, "Tensor | Module"]
     _buffers: dict[str, bool]
     """For each buffer, whether `state_dict` holds it."""
+    _hooks: tuple[Hook, ...] = ()
+    """Only modules with hooks have their own, so the others cost a compiled call no guard."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Set here, so that a subclass that forgets `super().__init__()` works all the same.
@@ -37,7 +40,9 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self.forward(*args, **kwargs)
+            if self._hooks:
+                return call_with_hooks(self, args, kwargs)
+            return self.forward(*args, **kwargs) if kwargs else self.forward(*args)  # `**` builds a dict
         except (ValueError, TypeError, IndexError, RuntimeError) as error:
             _add_layer(error, self)
             raise
@@ -71,6 +76,25 @@ class Module:
             )
         self._buffers[name] = persistent
         self.__setattr__(name, tensor)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Calls `hook(module, args, result)` after each call. What it returns, unless None, is the result.
+
+        With `with_kwargs` it is `hook(module, args, kwargs, result)`. `aj.compile` traces a hook as any other
+        code: it may keep a tensor with `features[name] = result`, but not append one at every call.
+        """
+        return HookHandle(self, Hook(hook, False, with_kwargs), prepend)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> HookHandle:
+        """Calls `hook(module, args)` before each call. What it returns, unless None, replaces the arguments.
+
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and may return `(args, kwargs)`.
+        """
+        return HookHandle(self, Hook(hook, True, with_kwargs), prepend)
 
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         return ((name, member) for name, member in self._members.items() if isinstance(member, Module))
