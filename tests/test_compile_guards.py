@@ -572,3 +572,30 @@ def test_backward_cannot_leave_a_compiled_function():
     p = nn.Parameter(aj.ones(()))
     with pytest.raises(aj.TraceError, match="computed outside"):
         aj.compile(lambda x: (x * 2).backward())(p * 3)
+
+
+def test_the_order_of_a_dict():
+    gains = {"a": 2, "b": 5, "c": 0}
+
+    def change():
+        gains["a"], gains["c"] = gains.pop("a"), gains.pop("c")
+
+    follows(lambda x: x * next(iter(gains.values())), change)
+
+
+def test_an_attribute_that_comes_as_another_goes():
+    class Layer:
+        gain = 2
+
+    def change():
+        del layer.spare
+        layer.gain = 5
+
+    layer = Layer()
+    layer.spare = 0
+    follows(lambda x: x * layer.gain, change)
+
+
+def test_an_attribute_in_a_format_string():
+    holder = Plain(2)
+    follows(lambda x: x * int("{0.gain}".format(holder)), lambda: setattr(holder, "gain", 5))  # noqa: UP032

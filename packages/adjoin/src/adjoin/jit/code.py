@@ -3,6 +3,7 @@
 import dis
 import inspect
 import queue
+import re
 import sys
 import sysconfig
 import threading
@@ -101,6 +102,9 @@ def names_in(code: CodeType) -> Names:
             uses.append(_use(step, steps[i - 1], fixed))
     if reflects or "__setattr__" in code.co_names:
         uses += [Use(value) for value in code.co_consts if isinstance(value, str)]
+    if "format" in code.co_names or "format_map" in code.co_names:  # as in "{0.gain}".format(config)
+        texts = [value for value in code.co_consts if isinstance(value, str) and "{" in value]
+        uses += [Use(name) for text in texts for name in re.findall(r"\.(\w+)", text)]
     parameters = tuple({use.parameter for use in uses if use.parameter})
     return Names(tuple(globals_), tuple(imports), tuple(dict.fromkeys(uses)), parameters, reflects)
 

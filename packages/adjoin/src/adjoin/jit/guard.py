@@ -1,10 +1,11 @@
 """The test that runs at every call: is everything in a snapshot still the very same object?"""
 
 from collections.abc import Sequence
+from operator import is_
 from typing import Any
 
 from adjoin.core.tensor import Tensor
-from adjoin.jit.places import Fields, Place
+from adjoin.jit.places import Elements, Fields, Place
 from adjoin.jit.snapshot import Snapshot
 from adjoin.jit.tokens import is_plain, plain_token, tensor_token
 
@@ -40,6 +41,12 @@ class Guard:
         self.numbers = {tensor: i for i, tensor in enumerate(self.tensors)}
         self._kinds = [(tensor, tensor._value.spec, type(tensor._origin)) for tensor in self.tensors]
         self._sizes = [(place.container, len(place.before)) for place in self.places if place.sized]
+        mappings = [place for place in self.places if place.sized and not isinstance(place, Elements)]
+        # Loops see the order of a dict's keys. In a namespace, a new key shows as the last.
+        self._orders = [
+            (p.container, [*p.before]) for p in mappings if type(p) is Place and len(p.before) > 1
+        ]
+        self._lasts = [(p.container, [*p.before][-1]) for p in mappings if type(p) is not Place and p.before]
         self._probes = [probe for probe in snapshot.probes.values() if probe.kind == "data"]
         self._uncallable = snapshot.uncallable()
         self._replaceable = {i for i, tensor in enumerate(snapshot.tensors) if tensor not in snapshot.shared}
@@ -74,6 +81,12 @@ class Guard:
             return False
         for container, size in self._sizes:
             if len(container) != size:
+                return False
+        for container, keys in self._orders:
+            if not all(map(is_, container, keys)):
+                return False
+        for container, key in self._lasts:
+            if next(reversed(container)) is not key:
                 return False
         for container, key in self._absent:
             if key in container:

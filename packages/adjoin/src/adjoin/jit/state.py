@@ -2,11 +2,12 @@
 
 A program is linked to the buffers of its parameters and other state, and updates them in place. Tensors
 are values all the same: before a run, whoever else holds the old contents is moved to a copy.
+Memory that is shared with another library is never a home: it is copied in for each run.
 """
 
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from adjoin.backend import Buffer, Run
@@ -17,7 +18,7 @@ from adjoin.core.graph import Graph
 from adjoin.core.modes import untraced
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Spec, Storage, Value
-from adjoin.ops.views import contiguous
+from adjoin.ops.views import contiguous, duplicate
 
 
 def copy_bytes(device: Device, target: Buffer, source: Buffer, size: int) -> None:
@@ -42,6 +43,14 @@ def laid_out(value: Value, spec: Spec) -> Value:
         return contiguous(Tensor(value), strides=spec.strides)._value
 
 
+def _unshared(value: Value) -> Value:
+    """A result belongs to the caller, so it must not change when the outside owner of an input writes."""
+    if not value.is_shared:
+        return value
+    with untraced():
+        return duplicate(Tensor(value))._value
+
+
 class Home:
     """A buffer that programs are linked to, and the storage that lives in it now."""
 
@@ -49,7 +58,7 @@ class Home:
         self.buffer = storage.buffer
         self.tenant = weakref.ref(tensor)
         """The tensor that it is for. Copies that share the storage for now need homes of their own."""
-        self.occupant = weakref.ref(storage)
+        self.occupant: Callable[[], Storage | None] = weakref.ref(storage)
         storage.home = self
 
     @staticmethod
@@ -57,28 +66,36 @@ class Home:
         """Where the tensor is now, if that can be a home that no other slot has taken. Else a new one."""
         storage: Storage = tensor._value.source
         tenant = storage.home and storage.home.tenant()
-        is_taken = storage.home in taken or (tenant is not None and tenant is not tensor)
+        is_taken = storage.shared or storage.home in taken or (tenant is not None and tenant is not tensor)
         if tensor._value.spec is not spec or storage.size != spec.nbytes or is_taken:
             storage = Storage(spec.device.backend.allocate(spec.nbytes), spec.nbytes)
         home: Home = storage.home or Home(storage, tensor)
         taken.add(home)
         return home
 
-    def admit(self, tensor: Tensor, spec: Spec, written: bool) -> None:
-        """Makes `tensor` live here, and alone if it is about to be `written`."""
+    def vacate(self, device: Device) -> None:
+        """Moves the storage that lives here, if one does, to a copy."""
+        if occupant := self.occupant():
+            elsewhere = device.backend.allocate(occupant.size)
+            copy_bytes(device, elsewhere, self.buffer, occupant.size)
+            occupant.buffer, occupant.home, self.occupant = elsewhere, None, lambda: None
+
+    def admit(self, tensor: Tensor, spec: Spec, written: bool) -> Value:
+        """Makes `tensor` live here, and alone if it is about to be `written`. Gives its value here.
+
+        One that shares its memory and is only read stays where it is, to go on seeing outside writes.
+        """
         is_here = tensor._value.source.buffer is self.buffer and tensor._value.spec is spec
         if is_here and (not written or tensor._owns_memory()):
-            return
-        device = spec.device
-        if occupant := self.occupant():
-            elsewhere = device.backend.allocate(spec.nbytes)
-            copy_bytes(device, elsewhere, self.buffer, spec.nbytes)
-            occupant.buffer, occupant.home = elsewhere, None
+            return tensor._value
+        self.vacate(spec.device)
         if not is_here:
-            copy_bytes(device, self.buffer, laid_out(tensor._value, spec).buffer, spec.nbytes)
-        storage = Storage(self.buffer, spec.nbytes, self)
-        self.occupant, self.tenant = weakref.ref(storage), weakref.ref(tensor)
-        tensor._value = Value(spec, storage)
+            copy_bytes(spec.device, self.buffer, laid_out(tensor._value, spec).buffer, spec.nbytes)
+        value = Value(spec, Storage(self.buffer, spec.nbytes, self))
+        self.occupant, self.tenant = weakref.ref(value.source), weakref.ref(tensor)
+        if written or not tensor._value.is_shared:
+            tensor._value = value
+        return value
 
 
 class SharedArena:
@@ -138,11 +155,14 @@ class Executable:
 
     def __call__(self, state: Sequence[Tensor], moving: Sequence[Value]) -> list[Value]:
         run = self.run or self.link()
+        admitted = None
         if not self._at_home(state):
-            for home, tensor, (_, spec, written) in zip(self.homes, state, self._slots):
-                home.admit(tensor, spec, written)
+            slots = zip(self.homes, state, self._slots)
+            admitted = [home.admit(tensor, spec, written) for home, tensor, (_, spec, written) in slots]
         moving = list(map(laid_out, moving, self.moving_specs))
         allocate = self.plan.device.backend.allocate
         new = [Storage(allocate(size), size) for size in self.plan.fresh]
         run([value.buffer for value in moving] + [storage.buffer for storage in new])
-        return self.plan.values([t._value for t in state] + moving if self.views_inputs else (), new)
+        if not self.views_inputs:
+            return self.plan.values((), new)
+        return list(map(_unshared, self.plan.values((admitted or [t._value for t in state]) + moving, new)))
