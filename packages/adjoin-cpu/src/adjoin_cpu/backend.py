@@ -26,6 +26,7 @@ from adjoin_cpu.cores import thread_count
 from adjoin_cpu.jit import Jit, jit_for
 from adjoin_cpu.memory import Allocator, Buffer, View
 from adjoin_cpu.pool import NativeStep, Pool
+from adjoin_cpu.sharing import HostSharing
 from adjoin_cpu.target import choose
 
 
@@ -39,6 +40,7 @@ class CpuBackend(Backend):
     """`target` and `threads` take the place of `$ADJOIN_CPU_TARGET` and `$ADJOIN_THREADS`."""
 
     speed = 10
+    sharing = HostSharing()
 
     def __init__(self, index: int = 0, *, target: str | None = None, threads: int | None = None) -> None:
         if index != 0:

@@ -12,6 +12,7 @@ from adjoin_cuda.context import Context
 from adjoin_cuda.fast_paths import FastPaths
 from adjoin_cuda.graph import Graph
 from adjoin_cuda.memory import Buffer
+from adjoin_cuda.sharing import CudaSharing
 
 
 class CudaBackend(Backend):
@@ -24,6 +25,7 @@ class CudaBackend(Backend):
         super().__init__(index)
         self.context = Context(index)
         self._pool = memory.Pool(self.context)
+        self.sharing = CudaSharing(self.context, index)
         self.fast_paths = FastPaths(self.context.target)
 
     def allocate(self, size: int) -> Buffer:

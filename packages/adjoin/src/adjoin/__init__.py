@@ -46,6 +46,7 @@ from adjoin.ops.creation import (
     zeros,
     zeros_like,
 )
+from adjoin.ops.dlpack import from_dlpack
 from adjoin.ops.einsum import einsum, tensordot, vecdot
 from adjoin.ops.elementwise import (
     abs,
@@ -240,6 +241,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "grad",

@@ -17,12 +17,13 @@ from adjoin.backend.expr import (
 )
 from adjoin.backend.kernel import ALIGNMENT, Access, Kernel, Scatter, Store
 from adjoin.backend.program import Buffer, External, Operand, Program, Ref, Step, Strides, Work
+from adjoin.backend.sharing import HOST, Sharing
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 
 __all__ = [
-    "ALIGNMENT", "COMPARISONS", "MATH", "REDUCTIONS", "Access", "Backend", "Buffer", "DType", "DiskCache",
-    "Expr", "External", "Kernel", "Memory", "Operand", "Program", "Reduction", "Ref", "Run", "Scatter",
-    "Step", "Store", "Strides", "Work", "approximate", "call", "cast", "const", "dtypes", "identity",
-    "rewrite", "walk",
+    "ALIGNMENT", "COMPARISONS", "HOST", "MATH", "REDUCTIONS", "Access", "Backend", "Buffer", "DType",
+    "DiskCache", "Expr", "External", "Kernel", "Memory", "Operand", "Program", "Reduction", "Ref", "Run",
+    "Scatter", "Sharing", "Step", "Store", "Strides", "Work", "approximate", "call", "cast", "const",
+    "dtypes", "identity", "rewrite", "walk",
 ]  # fmt: skip

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adjoin.backend.program import Buffer, External, Operand, Program
+from adjoin.backend.sharing import Sharing
 from adjoin.core.dtypes import ALL, DType
 
 Run = Callable[[Sequence[Buffer]], None]
@@ -48,6 +49,8 @@ class Backend(ABC):
     arena_slack: int = 0
     """Bytes that a compiled program may take before it reuses memory. Reuse puts steps in order, so a
     backend that overlaps independent steps wants some."""
+    sharing: Sharing | None = None
+    """Set if other libraries can use the device's memory, and it theirs."""
 
     def __init__(self, index: int = 0) -> None:
         self.index = index

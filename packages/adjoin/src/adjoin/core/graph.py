@@ -81,6 +81,8 @@ class Interpreter:
 class Symbolic:
     """The source of a tracer's values."""
 
+    shared = 0
+
     @property
     def buffer(self) -> None:
         raise TraceError("this tensor was made while tracing a compiled function and has no data; return it")

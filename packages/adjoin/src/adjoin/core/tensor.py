@@ -21,6 +21,7 @@ from adjoin.core.value import Shape, Value
 if TYPE_CHECKING:
     import adjoin.core.gradients
     import adjoin.ops.assignment
+    import adjoin.ops.dlpack
     import adjoin.ops.host
     import adjoin.ops.indexing
 
@@ -91,6 +92,7 @@ class Tensor:
         return (
             sys.getrefcount(self._value) == sys.getrefcount(self._value.source) == 2
             and self._value.spec.dense
+            and not self._value.source.shared
         )
 
     def _become(self, other: Tensor) -> None:
@@ -183,8 +185,22 @@ class Tensor:
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False:
-            raise ValueError("a tensor cannot become a NumPy array without a copy")
+            raise ValueError("a tensor cannot become a NumPy array without a copy; use np.from_dlpack(x)")
         return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Shares the memory, for another library's `from_dlpack`. Its work on `stream` waits for ours."""
+        return aj.ops.dlpack.export(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return aj.ops.dlpack.sharing_of(self).device
 
     def __array_namespace__(self, *, api_version: str | None = None) -> ModuleType:
         if api_version is not None and not "2021.12" <= api_version <= aj.__array_api_version__:
@@ -213,13 +229,10 @@ class Tensor:
         return aj.ops.host.describe(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return aj.ops.host.rebuild, (
-            type(self),
-            self.numpy(),
-            self.device,
-            self.requires_grad,
-            self._is_state,
-        )
+        return aj.ops.host.pickled(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return aj.ops.host.deep_copy(self, memo)
 
     __hash__ = object.__hash__
 

@@ -119,13 +119,25 @@ def strides_as(spec: Spec, shape: Shape) -> Strides | None:
 class Storage:
     """Owns a buffer. Counting the references to it tells whether anyone else can see the memory."""
 
-    __slots__ = ("__weakref__", "buffer", "home", "size")
+    __slots__ = ("__weakref__", "buffer", "home", "shared", "size")
 
     def __init__(self, buffer: Buffer, size: int, home: Any = None) -> None:
         self.buffer = buffer
         self.size = size
         self.home = home
         """Set while the buffer is one whose address compiled functions rely on."""
+        self.shared = 0
+        """How many outside owners have its address. While any does, it is neither written nor moved."""
+
+
+class Borrowed(Storage):
+    """Another library's memory."""
+
+    __slots__ = ("readonly",)
+
+    def __init__(self, buffer: Buffer, size: int, readonly: bool) -> None:
+        super().__init__(buffer, size)
+        self.shared, self.readonly = 1, readonly
 
 
 class Value:
@@ -151,6 +163,11 @@ class Value:
         """The memory from `offset` on."""
         buffer = self.source.buffer
         return self.spec.device.backend.offset(buffer, self.offset) if self.offset else buffer
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether another library can see its memory, and change it."""
+        return isinstance(self.source, Storage) and self.source.shared > 0
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Value":
         """Other elements of the same source, beginning `shift` elements after this value's first."""

@@ -22,7 +22,7 @@ from adjoin.ops.gather import scatter
 from adjoin.ops.host import asarray
 from adjoin.ops.indexing import Selection, parse
 from adjoin.ops.kernel import number_key
-from adjoin.ops.views import broadcast_to, flip, getitem, identity, moveaxis
+from adjoin.ops.views import broadcast_to, duplicate, flip, getitem, identity, moveaxis
 
 _KINDS = {"bool": 0, "int": 1, "uint": 1, "float": 2}
 
@@ -40,7 +40,7 @@ def detach(x: Tensor) -> Tensor:
 
 
 def copy(x: Tensor) -> Tensor:
-    return identity(x)
+    return duplicate(x) if x._value.is_shared else identity(x)
 
 
 def _check_writable(x: Tensor, op: str) -> None:
@@ -145,6 +145,8 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
         )
         value = make((), value, dtype=x.dtype, device=x.device)
     require_tensors("assignment", x, value, *[key] * isinstance(key, Tensor))
+    if value._value.is_shared:  # `x` might otherwise come to share it too
+        value = duplicate(value)
     is_mask = isinstance(key, Tensor) and key.dtype is dtypes.bool and key.shape == x.shape[: key.ndim]
     if is_mask and value.ndim <= x.ndim - key.ndim:
         # The same value for every selected place: no need to read the mask, so this compiles.

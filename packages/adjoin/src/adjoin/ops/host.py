@@ -1,11 +1,13 @@
 """Data on its way between the host and a device, or between two devices."""
 
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+import adjoin as aj
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.plan import Launch
 from adjoin.core import dtypes
@@ -13,15 +15,16 @@ from adjoin.core.device import Device, DeviceError
 from adjoin.core.device import device as find_device
 from adjoin.core.dtypes import DType
 from adjoin.core.graph import Attrs, TraceError
-from adjoin.core.modes import modes, untraced
+from adjoin.core.modes import modes, no_grad, untraced
 from adjoin.core.op import Op
 from adjoin.core.tensor import LEAF, Tensor
-from adjoin.core.value import Spec, Storage, Value, download, upload
+from adjoin.core.value import Shape, Spec, Storage, Value, download, upload
 from adjoin.ops import bounds
 from adjoin.ops.joining import stack
-from adjoin.ops.views import contiguous
+from adjoin.ops.views import contiguous, duplicate, identity
 
 if TYPE_CHECKING:
+    import adjoin.ops.dlpack
     from adjoin.core.op import Signature
 
 _NUMBERS = frozenset({bool, int, float})
@@ -38,17 +41,21 @@ def asarray(
 ) -> Tensor:
     """A tensor of `data`: a NumPy array, a number, nested lists, or a tensor.
 
-    Host data is copied. Python floats give float32 and ints int64; arrays keep their dtype. With
-    `requires_grad`, the result is a new leaf that gradients are computed for.
+    Python floats give float32 and ints int64; arrays keep their dtype. Data from outside is copied, unless
+    `copy=False`, which shares its memory as `from_dlpack` does, or raises. With `requires_grad`, the result
+    is a new leaf that gradients are computed for.
     """
     if dtype is not None:
         dtypes.checked("asarray", dtype)
+    if not isinstance(data, Tensor) and (copy is False or _is_foreign(data)):
+        data = aj.ops.dlpack.adopt("asarray", data, find_device(device), copy is not False)
     if isinstance(data, Tensor):
-        tensor = data.to(device or data.device).astype(dtype or data.dtype)
-        if copy is False and (tensor.device, tensor.dtype) != (data.device, data.dtype):
+        if (dtype or data.dtype, find_device(device or data.device)) == (data.dtype, data.device):
+            tensor = data.copy() if copy else identity(data)
+        elif copy is False:
             raise ValueError("asarray: another dtype or device needs a copy, but copy=False")
-    elif copy is False:
-        raise ValueError("asarray: host data is always copied, but copy=False")
+        else:
+            tensor = data.to(device or data.device).astype(dtype or data.dtype)
     elif (inner := next((leaf for leaf in _leaves(data) if isinstance(leaf, Tensor)), None)) is not None:
         tensor = stack([asarray(item, dtype=dtype, device=device or inner.device) for item in data])
     else:
@@ -56,9 +63,14 @@ def asarray(
         value = upload(array, dtype, find_device(device))
         tensor = Tensor(value if modes.tracer is None else modes.tracer.constant(value))
     if requires_grad:
-        tensor = tensor.detach().copy()
+        tensor = identity(tensor.detach())
         tensor.requires_grad = True
     return tensor
+
+
+def _is_foreign(data: Any) -> bool:
+    """Whether it is another library's array, which NumPy may be unable to read."""
+    return not isinstance(data, np.ndarray) and hasattr(data, "__dlpack__")
 
 
 def _host_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
@@ -118,14 +130,37 @@ def describe(x: Tensor) -> str:
     return f"{name}({np.array2string(data, separator=', ', prefix=name + '(', precision=4)}, {details})"
 
 
-def rebuild(
-    kind: type[Tensor], data: NDArray[Any], device: Device, requires_grad: bool, is_state: bool
-) -> Tensor:
-    """Undoes pickling and `copy.deepcopy`."""
+def _restored(kind: type[Tensor], value: Value, requires_grad: bool, is_state: bool) -> Tensor:
     tensor = kind.__new__(kind)
-    tensor._value = upload(data, dtypes.from_numpy(data.dtype), device)
-    tensor._origin, tensor._is_state = LEAF if requires_grad else None, is_state
+    tensor._value, tensor._origin, tensor._is_state = value, LEAF if requires_grad else None, is_state
     return tensor
+
+
+def _tags(x: Tensor) -> dict[str, Any]:
+    """The attributes that users have put on a tensor."""
+    return {name: tag for name, tag in vars(x).items() if name != "_value" and not hasattr(Tensor, name)}
+
+
+def deep_copy(x: Tensor, memo: dict[int, Any]) -> Tensor:
+    """A tensor with memory of its own on the same device, and no history."""
+    with no_grad():
+        memo[id(x)] = twin = _restored(type(x), duplicate(x)._value, x.requires_grad, x._is_state)
+    vars(twin).update(deepcopy(_tags(x), memo))
+    return twin
+
+
+def pickled(x: Tensor) -> tuple[Any, ...]:
+    data = read(x) if x.device.has_data else (x.shape, x.dtype)
+    return rebuild, (type(x), data, x.device, x.requires_grad, x._is_state), _tags(x) or None
+
+
+def rebuild(
+    kind: type[Tensor], data: NDArray[Any] | tuple[Shape, DType], device: Device, *flags: bool
+) -> Tensor:
+    """Undoes `pickled`."""
+    if isinstance(data, tuple):
+        return _restored(kind, Value(Spec(*data, device), Storage(None, 0)), *flags)
+    return _restored(kind, upload(data, dtypes.from_numpy(data.dtype), device), *flags)
 
 
 class _Move(Op):

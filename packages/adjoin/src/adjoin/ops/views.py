@@ -50,6 +50,15 @@ def contiguous(build: Builder, x: Value, *, strides: Strides | None = None) -> V
 contiguous.gradient(lambda g, out, x, **attrs: g)
 
 
+@Primitive
+def duplicate(build: Builder, x: Value) -> Value:
+    """`x` in new memory. `identity` will do, unless it matters where the data is."""
+    return build.copy(x, x.spec.strides if x.spec.dense else None)
+
+
+duplicate.gradient(lambda g, out, x: g)
+
+
 @View
 def _reshape(build: Builder, x: Value, *, shape: Shape) -> Value:
     known = math.prod(size for size in shape if size != -1)
