@@ -160,7 +160,7 @@ def test_sharing_reports_a_bad_index(host):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_clones_keep_their_kind_their_tags_and_their_ties(clone):
-    p = nn.Parameter(aj.arange(6, dtype=aj.bfloat16).reshape(2, 3).T)
+    p = nn.Parameter(aj.arange(6, dtype=aj.bfloat16, device="cpu").reshape(2, 3).T)
     p.decays = False
     first, second, shape_only = clone([p, p, aj.zeros((10**6, 10**6), device="meta")])
     assert first is second and type(first) is nn.Parameter and first.requires_grad
