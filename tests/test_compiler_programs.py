@@ -17,6 +17,9 @@ class Cramped(ReferenceBackend):
 
     max_buffers = 6
 
+    def can_host(self, reduction):
+        return reduction.contiguous
+
     def split(self, reduction):
         return min(5, reduction.length // 4)
 

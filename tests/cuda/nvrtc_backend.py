@@ -61,6 +61,9 @@ class NvrtcBackend(CpuBackend):
         super().__init__(index)
         self.kernels, self.fast_paths = Checker(OLDEST), Checker(WITH_TENSOR_CORES)
 
+    def can_host(self, reduction):
+        return codegen.can_host(reduction, OLDEST)
+
     def split(self, reduction):
         return codegen.split(reduction, OLDEST)
 

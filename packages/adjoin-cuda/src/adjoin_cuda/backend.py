@@ -58,5 +58,8 @@ class CudaBackend(Backend):
         self.context.enter()
         return self.fast_paths.claim(op, inputs, outputs, attrs)
 
+    def can_host(self, reduction: Reduction) -> bool:
+        return codegen.can_host(reduction, self.context.target)
+
     def split(self, reduction: Reduction) -> int:
         return codegen.split(reduction, self.context.target)

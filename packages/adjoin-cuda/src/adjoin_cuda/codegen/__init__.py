@@ -4,7 +4,7 @@ from adjoin.backend import Kernel, Scatter
 from adjoin_cuda.codegen import attention, loops, product, scatter
 from adjoin_cuda.codegen.attention import Attention
 from adjoin_cuda.codegen.code import Routine, Target
-from adjoin_cuda.codegen.layout import split
+from adjoin_cuda.codegen.layout import can_host, split
 from adjoin_cuda.codegen.source import Launch, Source, assemble, program_text
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Target",
     "Work",
     "assemble",
+    "can_host",
     "generate",
     "program_text",
     "split",

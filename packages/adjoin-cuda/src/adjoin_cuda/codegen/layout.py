@@ -137,3 +137,9 @@ def split(reduction: Reduction, target: Target) -> int:
     if reduction.length <= longest or blocks >= 2 * target.processors:
         return 1
     return min(ceil_div(4 * target.processors, blocks), reduction.length // shortest)
+
+
+def can_host(reduction: Reduction, target: Target) -> bool:
+    """Sums down few columns get few blocks, which is too slow a way to move a large tensor."""
+    is_small = reduction.results * reduction.length <= 2**17
+    return reduction.contiguous or is_small or reduction.results >= 96 * target.processors

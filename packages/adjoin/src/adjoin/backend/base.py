@@ -23,7 +23,7 @@ class Memory(NamedTuple):
 
 
 class Reduction(NamedTuple):
-    """The outline of a reduction, for `Backend.split`."""
+    """The outline of a reduction, for a backend to say how it wants it run."""
 
     results: int
     length: int
@@ -98,6 +98,10 @@ class Backend(ABC):
         float32 products have the attribute `tf32`, which says whether the user allows that precision.
         """
         return None
+
+    def can_host(self, reduction: Reduction) -> bool:
+        """Whether a kernel that is arranged for this reduction is also a good place for full-size stores."""
+        return True
 
     def split(self, reduction: Reduction) -> int:
         """Into about how many parts to cut a reduction, so that there are enough parallel points.

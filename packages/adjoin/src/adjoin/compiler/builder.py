@@ -19,7 +19,7 @@ from adjoin.backend import (
     const,
     identity,
 )
-from adjoin.compiler.cuts import Cut, choose_cut
+from adjoin.compiler.cuts import Cut, choose_cut, outline
 from adjoin.compiler.index import Index, unravel
 from adjoin.compiler.stages import Array, Body, Call, Position, Read, Region, Stage, covers
 from adjoin.core.device import Device
@@ -131,7 +131,10 @@ class Builder(Interpreter):
 
         loops = [axis for axis in order if axis not in axes] + inner
         reads = [spec.size] * len(operands)
-        self.add(Stage(spec.shape, loops, body, target, operands, reads, 1, self.label, length, product))
+        hosts = not product and self.device.backend.can_host(outline(spec, inner, product))
+        self.add(
+            Stage(spec.shape, loops, body, target, operands, reads, 1, self.label, length, product, hosts)
+        )
         return target
 
     def _unroll(self, kind: str, operands: Sequence[Value], inner: Sequence[int], target: Value) -> Value:

@@ -20,13 +20,17 @@ class Cut(NamedTuple):
     """The axes that the first kernel reduces, beginning with what is left of `axis`."""
 
 
+def outline(spec: Spec, axes: Sequence[int], product: bool) -> Reduction:
+    length = math.prod(spec.shape[axis] for axis in axes)
+    return Reduction(spec.size // length, length, any(spec.strides[axis] == 1 for axis in axes), product)
+
+
 def choose_cut(spec: Spec, inner: Sequence[int], product: bool = False) -> Cut | None:
     """The cut for a reduction over the axes `inner`, outermost first, if it should have one."""
     axes = list(inner) if product else _without_short_run(spec, inner)
-    length = math.prod(spec.shape[axis] for axis in axes)
-    contiguous = any(spec.strides[axis] == 1 for axis in axes)
-    wanted = spec.device.backend.split(Reduction(spec.size // length, length, contiguous, product))
-    wanted = min(wanted, length // 2)
+    reduction = outline(spec, axes, product)
+    length = reduction.length
+    wanted = min(spec.device.backend.split(reduction), length // 2)
     if wanted < 2:
         return Cut(axes[0], 1, axes) if len(axes) < len(inner) else None
     outer = 1

@@ -59,10 +59,16 @@ class Group(Task):
         self.stores: dict[Address, Expr] = {}
         self.loads: dict[Array, Index] = {}
         self.cost = 0
+        self.hosts = True
+        """Whether it may store at every point."""
+        self.is_host = False
+        """Whether it may have to."""
 
     def add(self, stage: Stage, counter: Index, evaluation: Evaluation) -> None:
         if stage.length > 1:
             self.kept = _kept(stage, counter, self.size)
+        self.hosts &= stage.hosts
+        self.is_host |= stage.length == 1 and math.prod(stage.shape) == self.size
         self.cuts |= _cuts(stage, counter, evaluation)
         self.stores[evaluation.target] = evaluation.value
         self.writes[evaluation.target.array] = None
@@ -80,10 +86,11 @@ class Group(Task):
             return False
         if left:
             return stage.length == 1 and unused(left, self.size) == self.kept
-        if self.product:
-            return False
+        if stage.length == 1:
+            return self.hosts
         kept = _kept(stage, counter, self.size)
-        return stage.length == 1 or (kept is not None and self.kept in (None, kept))
+        fits = kept is not None and self.kept in (None, kept)
+        return fits and not self.product and (stage.hosts or not self.is_host)
 
 
 def _kept(stage: Stage, counter: Index, size: int) -> tuple[Digit, ...] | None:

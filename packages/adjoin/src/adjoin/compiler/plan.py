@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from adjoin.backend import Program, Ref, Step, Work
+from adjoin.backend import Buffer, Program, Ref, Run, Step, Work
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.emit import emit, settle
 from adjoin.compiler.fusion import CallTask, Group, Task, fuse
@@ -159,15 +159,18 @@ def launcher(plan: Plan) -> Launch:
         return lambda values: plan.values(values, ())
     allocate, sizes = plan.device.backend.allocate, plan.program.sizes[plan.inputs :]
     run = plan.device.backend.link(plan.program, {}) if plan.program.steps else lambda buffers: None
+    return lambda values: plan.values(values, run_with_new(run, allocate, values, sizes))
 
-    def launch(values: Sequence[Value]) -> Sequence[Value]:
-        buffers, new = [], []
-        for x in values:
-            buffers.append(x.buffer if x.offset else x.source.buffer)
-        for size in sizes:
-            buffers.append(buffer := allocate(size))
-            new.append(Storage(buffer, size))
-        run(buffers)
-        return plan.values(values, new)
 
-    return launch
+def run_with_new(
+    run: Run, allocate: Callable[[int], Buffer], values: Sequence[Value], sizes: Sequence[int]
+) -> list[Storage]:
+    """Runs a program on `values` and on new slots of `sizes`, and gives those."""
+    buffers, new = [], []
+    for x in values:
+        buffers.append(x.buffer if x.offset else x.source.buffer)
+    for size in sizes:
+        buffers.append(buffer := allocate(size))
+        new.append(Storage(buffer, size))
+    run(buffers)
+    return new

@@ -77,6 +77,8 @@ class Stage:
     label: str
     length: int = 1
     product: bool = False
+    hosts: bool = True
+    """Whether its kernel may have stores at every point."""
     after: "Stage | None" = None
     """A stage that writes the same elements first."""
     is_piece: bool = False

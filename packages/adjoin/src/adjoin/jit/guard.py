@@ -1,11 +1,12 @@
 """The test that runs at every call: is everything in a snapshot still the very same object?"""
 
 from collections.abc import Sequence
+from itertools import chain
 from operator import is_
 from typing import Any
 
 from adjoin.core.tensor import Tensor
-from adjoin.jit.places import Elements, Fields, Place
+from adjoin.jit.places import Fields, Namespace, Place
 from adjoin.jit.snapshot import Snapshot
 from adjoin.jit.tokens import is_plain, plain_token, tensor_token
 
@@ -28,6 +29,11 @@ def _readable(place: Place) -> Any:
     )
 
 
+def _may_change(place: Place) -> bool:
+    """False for the globals of adjoin's own code, which are its imports and definitions."""
+    return bool(place.path) or not str(place.before.get("__name__")).startswith("adjoin.")
+
+
 class Guard:
     """Flat lists of what to compare, at some 20 nanoseconds a value. If it fails, a new snapshot decides.
 
@@ -41,12 +47,11 @@ class Guard:
         self.numbers = {tensor: i for i, tensor in enumerate(self.tensors)}
         self._kinds = [(tensor, tensor._value.spec, type(tensor._origin)) for tensor in self.tensors]
         self._sizes = [(place.container, len(place.before)) for place in self.places if place.sized]
-        mappings = [place for place in self.places if place.sized and not isinstance(place, Elements)]
-        # Loops see the order of a dict's keys. In a namespace, a new key shows as the last.
-        self._orders = [
-            (p.container, [*p.before]) for p in mappings if type(p) is Place and len(p.before) > 1
-        ]
-        self._lasts = [(p.container, [*p.before][-1]) for p in mappings if type(p) is not Place and p.before]
+        # Loops see the order of a dict's keys. Among an object's attributes, a new one shows as the last.
+        filled = [place for place in self.places if place.sized and place.before]
+        self._ordered = [place.container for place in filled if type(place) is Place]
+        self._keys = [key for place in filled if type(place) is Place for key in place.before]
+        self._lasts = [(p.container, [*p.before][-1]) for p in filled if type(p) is Namespace]
         self._probes = [probe for probe in snapshot.probes.values() if probe.kind == "data"]
         self._uncallable = snapshot.uncallable()
         self._replaceable = {i for i, tensor in enumerate(snapshot.tensors) if tensor not in snapshot.shared}
@@ -54,7 +59,7 @@ class Guard:
         self._fields: list[tuple[Any, Any, Any]] = []
         self._absent: list[tuple[Any, Any]] = []
         self._entries: dict[tuple[Place, Any], int] = {}
-        for place in self.places:
+        for place in filter(_may_change, self.places):
             entries = self._entries_for(place)
             for key in place.before if place.watched is None else place.watched:
                 if key in place.before:
@@ -82,9 +87,8 @@ class Guard:
         for container, size in self._sizes:
             if len(container) != size:
                 return False
-        for container, keys in self._orders:
-            if not all(map(is_, container, keys)):
-                return False
+        if not all(map(is_, chain.from_iterable(self._ordered), self._keys)):
+            return False
         for container, key in self._lasts:
             if next(reversed(container)) is not key:
                 return False

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 from adjoin.backend import Buffer, Run
-from adjoin.compiler.plan import Plan, compile_graph
+from adjoin.compiler.plan import Plan, compile_graph, run_with_new
 from adjoin.core import dtypes
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph
@@ -160,9 +160,7 @@ class Executable:
             slots = zip(self.homes, state, self._slots)
             admitted = [home.admit(tensor, spec, written) for home, tensor, (_, spec, written) in slots]
         moving = list(map(laid_out, moving, self.moving_specs))
-        allocate = self.plan.device.backend.allocate
-        new = [Storage(allocate(size), size) for size in self.plan.fresh]
-        run([value.buffer for value in moving] + [storage.buffer for storage in new])
+        new = run_with_new(run, self.plan.device.backend.allocate, moving, self.plan.fresh)
         if not self.views_inputs:
             return self.plan.values((), new)
         return list(map(_unshared, self.plan.values((admitted or [t._value for t in state]) + moving, new)))

@@ -281,8 +281,9 @@ class Trace:
         entry = None
         if self.backward:
             entry = CompiledEntry(self.backward, [tensors[i] for i in self.gradient_leaves], values[count:])
-        new = [Tensor(value) for value in values[: count - len(self.assigned)]] if made is None else made
-        for tensor, value, origin in zip([*new, *[tensors[i] for i in self.assigned]], values, self.origins):
+        new = list(map(Tensor, values[: count - len(self.assigned)])) if made is None else made
+        outputs = [*new, *[tensors[i] for i in self.assigned]] if self.assigned else new
+        for tensor, value, origin in zip(outputs, values, self.origins):
             if type(origin) is str:
                 origin = tape.dead_end(origin)
             tensor._value, tensor._origin = value, (entry, origin) if type(origin) is int else origin
@@ -292,7 +293,7 @@ class Trace:
     def replay(self, arguments: Sequence[Tensor]) -> Any:
         """Does what the traced call did, and gives its result."""
         tensors, guard = self._run(arguments), self.guard
-        leaves = iter([tensors[i] for i in self.leaves])
+        leaves = map(tensors.__getitem__, self.leaves)
         result = nest.unflatten(self.structure, leaves)
         for number, key, structure in self.writes:
             place, value = guard.places[number], nest.unflatten(structure, leaves)
