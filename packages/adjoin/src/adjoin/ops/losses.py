@@ -16,9 +16,11 @@ from adjoin.ops.reductions import shifted_exp
 from adjoin.ops.shapes import as_axis
 from adjoin.ops.views import moveaxis
 
+REDUCTIONS = "mean", "sum", "none"
 
-def check_reduction(op: str, reduction: str, *others: str) -> None:
-    if reduction not in (known := ("mean", "sum", "none", *others)):
+
+def check_reduction(op: str, reduction: str, known: tuple[str, ...] = REDUCTIONS) -> None:
+    if reduction not in known:
         raise ValueError(f"{op}: reduction must be one of {', '.join(map(repr, known))}, not {reduction!r}")
 
 
@@ -113,27 +115,30 @@ def _class_operands(
     op: str, x: Tensor, target: Tensor, weight: Tensor | None, axis: int | None, ignore: int, soft: bool
 ) -> list[Tensor]:
     """The operands, checked and with the classes last. With `soft`, the target may be probabilities."""
-    weights = [] if weight is None else [weight]
-    require_tensors(op, x, target, *weights)
-    if axis is None and x.ndim > 2:
+    require_tensors(op, x, target)
+    rows, last = x, x.ndim - 1
+    if axis is None and last > 1:
         raise ValueError(f"{op}: say which axis of input {x.shape} holds the classes, such as axis=-1")
-    axis = as_axis(op, -1 if axis is None else axis, x.ndim)
-    rows = x if axis == x.ndim - 1 else moveaxis(x, axis, -1)
-    if weight is not None and weight.shape != rows.shape[-1:]:
-        raise ValueError(
-            f"{op}: weight {weight.shape} must have one entry for each of {rows.shape[-1]} classes"
-        )
-    if soft and target.dtype.is_float and target.shape == x.shape:
+    axis = last if axis is None and last >= 0 else as_axis(op, axis or 0, last + 1)
+    if axis != last:
+        rows = moveaxis(x, axis, -1)
+    shape = rows.shape
+    if weight is not None:
+        require_tensors(op, x, weight)
+        if weight.shape != shape[-1:]:
+            raise ValueError(f"{op}: weight {weight.shape} needs one entry for each of {shape[-1]} classes")
+    if target.shape == shape[:-1]:
+        check_indices(op, target, shape[-1], from_end=False, ignore=ignore)
+    elif soft and target.dtype.is_float and target.shape == x.shape:
         if ignore >= 0:
             raise ValueError(f"{op}: ignore_index needs integer labels, not {target._value.spec}")
-        return [rows, moveaxis(target, axis, -1), *weights]
-    if target.shape != rows.shape[:-1]:
+        target = moveaxis(target, axis, -1)
+    else:
         other = ", or floating-point probabilities of its own shape" if soft else ""
         raise ValueError(
-            f"{op}: input {x.shape} needs labels {rows.shape[:-1]}{other}, not {target.dtype} {target.shape}"
+            f"{op}: input {x.shape} needs labels {shape[:-1]}{other}, not {target.dtype} {target.shape}"
         )
-    check_indices(op, target, rows.shape[-1], from_end=False, ignore=ignore)
-    return [rows, target, *weights]
+    return [rows, target] if weight is None else [rows, target, weight]
 
 
 def cross_entropy(

@@ -10,7 +10,7 @@ from adjoin.ops.activations import statistic_type
 from adjoin.ops.creation import as_number
 from adjoin.ops.elementwise import abs, exp, log, log1p, maximum, square, to_dtype, where
 from adjoin.ops.kernel import Elementwise, builtin
-from adjoin.ops.losses import check_reduction, reduced, weighted_log
+from adjoin.ops.losses import REDUCTIONS, check_reduction, reduced, weighted_log
 from adjoin.ops.rectifiers import logsigmoid
 from adjoin.ops.shapes import broadcast
 
@@ -28,16 +28,22 @@ def _loss(
 def _compare(kernel: Elementwise, reduction: str, x: Tensor, target: Tensor, *rest: Tensor | float) -> Tensor:
     """Checks the operands of the loss that `kernel` is named after, and computes it."""
     op, dtype = kernel.name, statistic_type(kernel.name, x)
-    weights = [operand for operand in rest if not isinstance(operand, int | float)]
-    require_tensors(op, x, target, *weights)
+    require_tensors(op, x, target)
     check_reduction(op, reduction)
     if x.shape != target.shape:
         raise ValueError(f"{op}: input {x.shape} and target {target.shape} must have the same shape")
-    for weight in weights:
-        if broadcast(op, x.shape, weight.shape) != x.shape:
-            raise ValueError(f"{op}: a weight {weight.shape} must broadcast to the input's shape {x.shape}")
-    arguments = None, None, *[None if isinstance(operand, Tensor) else operand for operand in rest]
-    return _loss(x, target, *weights, kernel=kernel, arguments=arguments, reduction=reduction, dtype=dtype)
+    tensors = [x, target]
+    arguments: tuple[float | None, ...] = None, None
+    for operand in rest:
+        if isinstance(operand, int | float):
+            arguments += (operand,)
+            continue
+        require_tensors(op, x, operand)
+        if broadcast(op, x.shape, operand.shape) != x.shape:
+            raise ValueError(f"{op}: a weight {operand.shape} must broadcast to the input's shape {x.shape}")
+        tensors.append(operand)
+        arguments += (None,)
+    return _loss(*tensors, kernel=kernel, arguments=arguments, reduction=reduction, dtype=dtype)
 
 
 @builtin
@@ -150,7 +156,7 @@ def kl_div(x: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bo
 
     The Kullback-Leibler divergence is the `reduction` "batchmean": the sum over the size of the first axis.
     """
-    check_reduction("kl_div", reduction, "batchmean")
+    check_reduction("kl_div", reduction, (*REDUCTIONS, "batchmean"))
     if reduction != "batchmean":
         return _compare(_kl_div, reduction, x, target, bool(log_target))
     return _compare(_kl_div, "sum", x, target, bool(log_target)) / (len(x) if x.ndim else 1)
