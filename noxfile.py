@@ -98,6 +98,28 @@ def bench(session):
     session.run("python", "tests/benchmarks/compare.py", *device, *session.posargs)
 
 
+@nox.session(name="array-api", default=False)
+def array_api(session):
+    """Run data-apis/array-api-tests. Takes the path of its checkout, then pytest's arguments."""
+    suite = Path(session.invoked_from, *session.posargs[:1])
+    if not (suite / "array-api" / "src").is_dir():
+        session.error("name a checkout of array-api-tests with its submodule, as docs/tensors.md shows")
+    install(session, "-r", str(suite / "requirements.txt"))
+    session.chdir(suite)
+    session.run(
+        "pytest",
+        "array_api_tests",
+        "--disable-deadline",
+        "--derandomize",
+        f"--xfails-file={ROOT / 'tests/array-api-failures.txt'}",
+        *("--disable-extension", "fft", "linalg"),
+        # These ask for the extensions' names and for complex numbers even so.
+        "-k=not (test_has_names and (fft or linalg)) and not (test_unary and real)",
+        *session.posargs[1:],
+        env={"ARRAY_API_TESTS_MODULE": "adjoin", "ARRAY_API_TESTS_SKIP_DTYPES": "complex64,complex128"},
+    )
+
+
 @nox.session
 def package(session):
     """Build the wheels into dist/, and train from them in a clean environment outside the checkout."""

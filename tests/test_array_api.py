@@ -34,6 +34,12 @@ def test_masks_without_axes_or_elements():
     assert x[aj.zeros(0, dtype=aj.bool)].shape == (0, 3)
 
 
+def test_asarray_without_a_copy_gives_the_tensor_itself():
+    x = aj.zeros(2)
+    assert aj.asarray(x, copy=False) is x
+    assert aj.asarray(x, copy=False, requires_grad=True).requires_grad and not x.requires_grad
+
+
 def test_the_sign_of_negative_zero_is_zero():
     assert aj.signbit(aj.sign(aj.asarray([-0.0, -2.0]))).tolist() == [False, True]
 

@@ -51,7 +51,7 @@ def asarray(
         data = aj.ops.dlpack.adopt("asarray", data, find_device(device), copy is not False)
     if isinstance(data, Tensor):
         if (dtype or data.dtype, find_device(device or data.device)) == (data.dtype, data.device):
-            tensor = data.copy() if copy else identity(data)
+            tensor = data if copy is False else data.copy() if copy else identity(data)
         elif copy is False:
             raise ValueError("asarray: another dtype or device needs a copy, but copy=False")
         else:

@@ -3,6 +3,8 @@
 import operator
 from collections.abc import Sequence
 
+from numpy.exceptions import AxisError
+
 from adjoin.core.value import Shape
 
 
@@ -24,7 +26,8 @@ def as_axis(op: str, axis: int, ndim: int) -> int:
     """`axis` counted from the front."""
     (axis,) = integers(op, [axis])
     if not -ndim <= axis < ndim:
-        raise ValueError(f"{op}: axis {axis} is out of range for {ndim} dimensions")
+        # It is a ValueError, and the IndexError that the standard asks for.
+        raise AxisError(f"{op}: axis {axis} is out of range for {ndim} dimensions")
     return axis % ndim
 
 
