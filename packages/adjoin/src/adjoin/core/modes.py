@@ -1,5 +1,6 @@
 """What holds for the current thread: gradients, precision, the default device and the tracer."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -47,6 +48,20 @@ def is_tracing() -> bool:
 def untraced() -> AbstractContextManager[None]:
     """A block that really runs, even while a function is being traced."""
     return using(tracer=None, grad=False, autocast=None)
+
+
+@contextmanager
+def unwatched() -> Iterator[None]:
+    """A block of core's own work, spared the hook through which `aj.compile` watches every call."""
+    hook = sys.getprofile() if is_tracing() else None
+    if not callable(hook):
+        yield
+        return
+    sys.setprofile(None)
+    try:
+        yield
+    finally:
+        sys.setprofile(hook)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from adjoin.core import tape
 from adjoin.core.caches import BoundedCache
 from adjoin.core.device import Device, mixed_devices
 from adjoin.core.graph import Attrs, Graph, Node, Tracer, extract
-from adjoin.core.modes import modes, using
+from adjoin.core.modes import modes, unwatched, using
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Spec, Storage, Value
 
@@ -110,7 +110,10 @@ class Op:
     def signature(self, specs: Sequence[Spec], attrs: Attrs) -> "Signature":
         """The op on operands of these shapes and dtypes. Raises if it cannot take them."""
         key = (self, *attrs.items(), *specs)
-        return _signatures.get(key) or _signatures.store(key, Signature(self, specs, attrs))
+        if found := _signatures.get(key):
+            return found
+        with unwatched():
+            return _signatures.store(key, Signature(self, specs, attrs))
 
     def _prepare(self, values: Sequence[Value], attrs: Attrs, updated: int = 0) -> tuple[Launch, "Signature"]:
         specs = [value.spec for value in values]
@@ -259,7 +262,8 @@ class Signature:
         """The way from the cotangents of the `given` outputs to the gradients of the `wanted` inputs."""
         found = self._pullbacks.get((wanted, given))
         if found is None:
-            found = self._pullbacks[wanted, given] = self._trace_pullback(wanted, given)
+            with unwatched():
+                found = self._pullbacks[wanted, given] = self._trace_pullback(wanted, given)
         return found
 
     def _trace_pullback(self, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> Pullback:

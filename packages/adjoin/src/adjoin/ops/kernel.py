@@ -94,7 +94,11 @@ class Elementwise:
         """For gradient rules: the gradients of `inputs`, through an earlier call that gave `results`."""
         key = self.outside(), *[x.dtype for x in inputs]
         attrs, _ = self._traced.get(key) or self._traced.store(key, self._trace(inputs))
-        return list(pointwise.derive(cotangents, results, inputs, attrs))
+        signature = pointwise.signature([x._value.spec.plain() for x in inputs], attrs)
+        pullback = signature.pullback((True,) * len(inputs), tuple(g is not None for g in cotangents))
+        known: list[Any] = [*inputs, *results, *cotangents]
+        found = dict(zip(pullback.gives, pullback([known[i] for i in pullback.reads])))
+        return [found.get(i) for i in range(len(inputs))]
 
     def _positional(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         bound = inspect.signature(self.function).bind(*args, **kwargs)
