@@ -33,6 +33,15 @@ def test_each_epoch_has_every_sample_once_in_an_order_from_the_seed(source, work
     assert labels(first) == labels(DataLoader(SOURCES["arrays"](), 4, shuffle=True, seed=1))
 
 
+def test_batches_that_span_several_chunks_are_whole_and_the_users_own():
+    data = np.arange(1000 * 3, dtype="f4").reshape(1000, 3)
+    seen = []
+    for x in DataLoader(data, 7):
+        seen.append(x.numpy())
+        x[...] = -1
+    np.testing.assert_array_equal(np.concatenate(seen), data)
+
+
 def test_in_order_without_the_last_few():
     loader = DataLoader({"x": np.arange(5)}, 2, drop_last=True)
     assert [batch["x"].tolist() for batch in loader] == [[0, 1], [2, 3]]

@@ -117,3 +117,13 @@ def test_meta_has_no_data_to_read(device):
     for read in x.numpy, x[:0].numpy, x.sum().item, lambda: x.to(device):
         with pytest.raises(aj.DeviceError, match="no data"):
             read()
+
+
+def test_large_uploads_keep_the_values_of_their_moment():
+    data = np.arange(5_000_003, dtype=np.int32)
+    tensors = []
+    for _ in range(3):
+        tensors.append(aj.asarray(data))
+        data += 1
+    for age, tensor in enumerate(reversed(tensors), 1):
+        np.testing.assert_array_equal(tensor.numpy(), data - age)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from adjoin.backend import Backend, External, Memory, Operand, Program, Reduction, Run
 from adjoin_cuda import codegen, eager, memory
 from adjoin_cuda.context import Context
+from adjoin_cuda.copies import Copies
 from adjoin_cuda.fast_paths import FastPaths
 from adjoin_cuda.graph import Graph
 from adjoin_cuda.memory import Buffer
@@ -25,6 +26,7 @@ class CudaBackend(Backend):
         super().__init__(index)
         self.context = Context(index)
         self._pool = memory.Pool(self.context)
+        self._copies = Copies(self.context)
         self.sharing = CudaSharing(self.context, index)
         self.fast_paths = FastPaths(self.context.target)
 
@@ -35,10 +37,10 @@ class CudaBackend(Backend):
         return Buffer(buffer.address + start, buffer)
 
     def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
-        memory.upload(self.context, buffer, data)
+        self._copies.upload(buffer, data)
 
     def download(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
-        memory.download(self.context, buffer, data)
+        self._copies.download(buffer, data)
 
     def synchronize(self) -> None:
         self.context.synchronize()

@@ -1,16 +1,10 @@
-"""Device memory from CuPy's pool, and copies to and from it."""
+"""Device memory from CuPy's pool."""
 
-from ctypes import byref, c_size_t, c_uint, c_void_p
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from adjoin.backend import Memory
 from adjoin_cuda import driver
 from adjoin_cuda.context import Context
-
-_MEMORY_TYPE = 2  # CUpointer_attribute
 
 
 class Buffer:
@@ -64,24 +58,3 @@ class Pool:
 
     def memory(self) -> Memory:
         return Memory(self.used, self.peak, self._chunks.free_bytes())
-
-
-def upload(context: Context, buffer: Buffer, data: NDArray[np.uint8]) -> None:
-    context.enter()
-    if not data.size:
-        return
-    source = c_void_p(data.ctypes.data)
-    driver.call("cuMemcpyHtoDAsync_v2", c_void_p(buffer.address), source, c_size_t(data.size), context.stream)
-    # The driver has taken its own copy of ordinary memory by now, but reads pinned memory later.
-    if driver.library().cuPointerGetAttribute(byref(c_uint()), _MEMORY_TYPE, source) == 0:
-        context.synchronize()
-
-
-def download(context: Context, buffer: Buffer, data: NDArray[np.uint8]) -> None:
-    context.enter()
-    if data.size:
-        target = c_void_p(data.ctypes.data)
-        driver.call(
-            "cuMemcpyDtoHAsync_v2", target, c_void_p(buffer.address), c_size_t(data.size), context.stream
-        )
-    context.synchronize()

@@ -1,10 +1,11 @@
 """The data loader."""
 
+import math
 import secrets
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from adjoin import Device, Tensor
 from adjoin.data.collation import collate, zip_nests
 
 Indices = NDArray[np.int64]
+T = TypeVar("T")
+
+_CHUNK_BYTES, _CHUNK_BATCHES = 4 << 20, 64
 
 
 class DataLoader:
@@ -46,8 +50,8 @@ class DataLoader:
         self.seed = secrets.randbits(63) if seed is None else seed
         columns: list[Any] = []
         zip_nests(columns.extend, [data])
-        self._is_arrays = bool(columns) and all(isinstance(c, np.ndarray | Tensor) for c in columns)
-        lengths = {len(column) for column in columns} if self._is_arrays else {len(data)}
+        self._columns = columns if all(isinstance(c, np.ndarray | Tensor) for c in columns) else []
+        lengths = {len(column) for column in self._columns or [data]}
         if len(lengths) > 1:
             raise ValueError(f"DataLoader: the arrays differ in length: {sorted(lengths)}")
         (self._length,) = lengths
@@ -68,44 +72,35 @@ class DataLoader:
     def _epoch(self, epoch: int, first: int) -> Iterator[Any]:
         rng, size = np.random.default_rng([self.seed, epoch]), self.batch_size
         order = rng.permutation(self._length) if self.shuffle else np.arange(self._length)
-        spans = [slice(number * size, (number + 1) * size) for number in range(first, len(self))]
-        batches = self._of_arrays(order, spans) if self._is_arrays else self._of_samples(order, spans)
+        order = order[first * size : len(self) * size]
+        batches = self._of_arrays(order) if self._columns else self._of_samples(order)
         for taken, batch in enumerate(batches, first + 1):
             # Counted before it is handed out, so that a state saved after its step resumes at the next.
             self.epoch, self._taken = (epoch, taken) if taken < len(self) else (epoch + 1, 0)
-            yield zip_nests(lambda values: self._to_device(values[0]), [batch])
+            yield batch
 
-    def _of_arrays(self, order: Indices, spans: Iterable[slice]) -> Iterator[Any]:
-        orders: dict[Device, Tensor] = {}
+    def _of_arrays(self, order: Indices) -> Iterator[Any]:
+        """Many batches are gathered and sent at once, so that each costs little more than a slice."""
+        row = sum(column.dtype.itemsize * math.prod(column.shape[1:]) for column in self._columns)
+        rows = self.batch_size * min(max(1, _CHUNK_BYTES // max(1, row * self.batch_size)), _CHUNK_BATCHES)
 
-        def pick(array: Any, span: slice) -> Any:
-            if not isinstance(array, Tensor):
-                return array[order[span]]
-            if array.device not in orders:
-                orders[array.device] = aj.asarray(order, device=array.device)
-            return aj.take(array, orders[array.device][span], axis=0)
+        def gather(indices: Indices) -> tuple[int, list[Any]]:
+            return len(indices), [self._to_device(_rows(column, indices)) for column in self._columns]
 
-        for span in spans:
-            yield zip_nests(lambda arrays, span=span: pick(arrays[0], span), [self.data])  # type: ignore[misc]
+        # A thread would not help tensors, and could meet an error of the training thread's device.
+        on_host = all(isinstance(column, np.ndarray) for column in self._columns)
+        for length, chunks in _prefetched(gather, _parts(order, rows), int(on_host)):
+            for start in range(0, length, self.batch_size):
+                count = min(self.batch_size, length - start)
+                pieces = iter([_piece(chunk, start, count) for chunk in chunks])
+                yield zip_nests(lambda _: next(pieces), [self.data])  # noqa: B023
 
-    def _of_samples(self, order: Indices, spans: Sequence[slice]) -> Iterator[Any]:
-        def fetch(span: slice) -> Any:
-            return self.collate_fn([self.data[index] for index in order[span].tolist()])
+    def _of_samples(self, order: Indices) -> Iterator[Any]:
+        def fetch(indices: Indices) -> Any:
+            batch = self.collate_fn([self.data[index] for index in indices.tolist()])
+            return zip_nests(lambda values: self._to_device(values[0]), [batch])
 
-        if not self.num_workers:
-            yield from map(fetch, spans)
-            return
-        pool = ThreadPoolExecutor(self.num_workers)
-        ahead: deque[Future[Any]] = deque()
-        try:
-            for span in spans:
-                ahead.append(pool.submit(fetch, span))
-                if len(ahead) > 2 * self.num_workers:
-                    yield ahead.popleft().result()
-            while ahead:
-                yield ahead.popleft().result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        return _prefetched(fetch, _parts(order, self.batch_size), self.num_workers)
 
     def _to_device(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -126,3 +121,39 @@ class DataLoader:
             raise ValueError(f"load_state_dict: the state is of a loader with {saved}, not {self._layout()}")
         self.seed, self.epoch, self._taken = state["seed"], state["epoch"], state["batches"]
         self._resuming = True
+
+
+def _parts(order: Indices, size: int) -> Iterator[Indices]:
+    return (order[start : start + size] for start in range(0, len(order), size))
+
+
+def _rows(column: Any, indices: Indices) -> Any:
+    if isinstance(column, Tensor):
+        return aj.take(column.detach(), aj.asarray(indices, device=column.device), axis=0)
+    return column[indices]
+
+
+def _piece(chunk: Any, start: int, count: int) -> Any:
+    """Rows of a chunk. A tensor's are not marked as a view, since the batch is the user's to write to."""
+    if not isinstance(chunk, Tensor):
+        return chunk[start : start + count]
+    spec = chunk._value.spec
+    return Tensor(chunk._value.view((count, *spec.shape[1:]), spec.strides, start * spec.strides[0]))
+
+
+def _prefetched(function: Callable[[Indices], T], parts: Iterable[Indices], threads: int) -> Iterator[T]:
+    """`map(function, parts)`, with `threads` that keep a little ahead."""
+    if not threads:
+        yield from map(function, parts)
+        return
+    pool = ThreadPoolExecutor(threads)
+    ahead: deque[Future[T]] = deque()
+    try:
+        for part in parts:
+            ahead.append(pool.submit(function, part))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from adjoin.core import dtypes
@@ -45,9 +45,11 @@ def is_tracing() -> bool:
     return modes.tracer is not None
 
 
-def untraced() -> AbstractContextManager[None]:
+@contextmanager
+def untraced() -> Iterator[None]:
     """A block that really runs, even while a function is being traced."""
-    return using(tracer=None, grad=False, autocast=None)
+    with unwatched(), using(tracer=None, grad=False, autocast=None):
+        yield
 
 
 @contextmanager
