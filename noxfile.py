@@ -103,7 +103,7 @@ def array_api(session):
     """Run data-apis/array-api-tests. Takes the path of its checkout, then pytest's arguments."""
     suite = Path(session.invoked_from, *session.posargs[:1])
     if not (suite / "array-api" / "src").is_dir():
-        session.error("name a checkout of array-api-tests with its submodule, as docs/tensors.md shows")
+        session.error("name a checkout of array-api-tests with its submodule, as docs/testing.md shows")
     install(session, "-r", str(suite / "requirements.txt"))
     session.chdir(suite)
     session.run(

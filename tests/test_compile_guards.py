@@ -598,4 +598,4 @@ def test_an_attribute_that_comes_as_another_goes():
 
 def test_an_attribute_in_a_format_string():
     holder = Plain(2)
-    follows(lambda x: x * int("{0.gain}".format(holder)), lambda: setattr(holder, "gain", 5))  # noqa: UP032
+    follows(lambda x: x * int("{0.gain}".format(holder)), lambda: setattr(holder, "gain", 5))  # noqa: UP030, UP032

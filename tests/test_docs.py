@@ -19,3 +19,16 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     script = tmp_path / "page.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
     runpy.run_path(str(script))
+
+
+def test_the_api_reference_is_up_to_date():
+    builder = runpy.run_path(str(ROOT / "docs/build_api.py"))
+    assert builder["PAGE"].read_text("utf-8") == builder["page"](), "run python docs/build_api.py"
+
+
+def test_links_lead_to_files():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text("utf-8"))
+    ]
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import threading
 from collections.abc import Iterator
-from ctypes import byref, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, byref, c_size_t, c_uint, c_uint8, c_void_p
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,9 +25,7 @@ class _Tray:
 
     def __init__(self) -> None:
         self.address = driver.create("cuMemHostAlloc", c_size_t(_TRAY_BYTES), 0)
-        self.bytes = np.frombuffer(
-            (ctypes.c_uint8 * _TRAY_BYTES).from_address(self.address.value or 0), np.uint8
-        )
+        self.bytes = np.ctypeslib.as_array(ctypes.cast(self.address, POINTER(c_uint8)), (_TRAY_BYTES,))
         self.emptied = driver.create("cuEventCreate", _NO_TIMING)
 
 
