@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +19,8 @@ Indices = NDArray[np.int64]
 T = TypeVar("T")
 
 _CHUNK_BYTES, _CHUNK_BATCHES = 4 << 20, 64
+_GATHERERS = 3
+"""Threads for arrays on the host. One alone cannot keep up with a short step on a GPU."""
 
 
 class DataLoader:
@@ -84,12 +87,14 @@ class DataLoader:
         row = sum(column.dtype.itemsize * math.prod(column.shape[1:]) for column in self._columns)
         rows = self.batch_size * min(max(1, _CHUNK_BYTES // max(1, row * self.batch_size)), _CHUNK_BATCHES)
 
-        def gather(indices: Indices) -> tuple[int, list[Any]]:
-            return len(indices), [self._to_device(_rows(column, indices)) for column in self._columns]
+        own = threading.local()
 
-        # A thread would not help tensors, and could meet an error of the training thread's device.
+        def gather(indices: Indices) -> tuple[int, list[Any]]:
+            return len(indices), [self._to_device(_rows(c, indices, vars(own))) for c in self._columns]
+
+        # Threads would not help tensors, and could meet an error of the training thread's device.
         on_host = all(isinstance(column, np.ndarray) for column in self._columns)
-        for length, chunks in _prefetched(gather, _parts(order, rows), int(on_host)):
+        for length, chunks in _prefetched(gather, _parts(order, rows), _GATHERERS * on_host):
             for start in range(0, length, self.batch_size):
                 count = min(self.batch_size, length - start)
                 pieces = iter([_piece(chunk, start, count) for chunk in chunks])
@@ -127,10 +132,15 @@ def _parts(order: Indices, size: int) -> Iterator[Indices]:
     return (order[start : start + size] for start in range(0, len(order), size))
 
 
-def _rows(column: Any, indices: Indices) -> Any:
+def _rows(column: Any, indices: Indices, scratch: dict[Any, NDArray[Any]]) -> Any:
+    """The rows at `indices`. Numbers on the host go to memory in `scratch`, since new pages are slow."""
     if isinstance(column, Tensor):
         return aj.take(column.detach(), aj.asarray(indices, device=column.device), axis=0)
-    return column[indices]
+    if column.dtype.kind in "OSU" or not column.flags.c_contiguous:  # `take` would copy all of it first
+        return column[indices]
+    if len(scratch.get(id(column), ())) < len(indices):
+        scratch[id(column)] = np.empty((len(indices), *column.shape[1:]), column.dtype)
+    return column.take(indices, axis=0, out=scratch[id(column)][: len(indices)], mode="clip")
 
 
 def _piece(chunk: Any, start: int, count: int) -> Any:
