@@ -1,5 +1,6 @@
 """Lowering: ops become stages and calls, and every array gets its order of axes in memory."""
 
+import bisect
 import functools
 import math
 from collections.abc import Hashable, Iterator, Sequence
@@ -21,7 +22,7 @@ from adjoin.backend import (
 )
 from adjoin.compiler.cuts import Cut, choose_cut, outline
 from adjoin.compiler.index import Index, unravel
-from adjoin.compiler.stages import Array, Body, Call, Position, Read, Region, Stage, covers
+from adjoin.compiler.stages import Array, Body, Call, Position, Read, Region, Stage, covers, start_in_parent
 from adjoin.core.device import Device
 from adjoin.core.dtypes import DType, uint8
 from adjoin.core.graph import Attrs, Interpreter
@@ -210,7 +211,7 @@ class Builder(Interpreter):
             movable = source.slot is None and source.parent is None and covers(piece)
             if movable and not gaps and part.spec is piece.spec and part.offset % ALIGNMENT == 0:
                 source.parent, source.pinned = (array, part.offset), True
-                array.parts.append(source)
+                bisect.insort(array.parts, source, key=start_in_parent)
             elif piece.spec.size:
                 self.copy_into(part, piece)
                 stage, first = array.writers[-1], array.writers[0]

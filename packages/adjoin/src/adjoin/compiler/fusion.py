@@ -163,7 +163,7 @@ class _Fuser:
         size, base = math.prod(stage.shape), stage.target.source.base
         counter = Index.counter(size)
         evaluation = Evaluation(stage, counter)
-        after = self.producers([array for array, _ in evaluation.loads] + ([base] if base else []))
+        after = self.producers([place.holder() for place in evaluation.loads] + ([base] if base else []))
         if stage.after:
             after[self.task_of[stage.after]] = None
         alone = stage.product or base is not None
@@ -237,7 +237,7 @@ class _Fuser:
 
     def available(self, place: Address, group: Group) -> bool:
         """Whether an element is made before the group runs, or by the group at the point that reads it."""
-        return place in group.stores or group not in self.producers([place.array])
+        return place in group.stores or group not in self.producers([place.holder()])
 
 
 def _bytes(place: Address) -> int:

@@ -1,5 +1,6 @@
 """What ops are lowered to: arrays, and the stages and calls that fill them."""
 
+import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -30,7 +31,7 @@ class Array:
     parent: tuple["Array", int] | None = None
     """The array that it lives in, and at which byte."""
     parts: list["Array"] = field(default_factory=list)
-    """The arrays that fill it by living in it."""
+    """The arrays that fill it by living in it, in order of address."""
     base: "Array | None" = None
     """The array that it starts as. Its one writer changes some elements, in place if the base is spent."""
     padded: tuple[Value, Region] | None = None
@@ -48,6 +49,10 @@ class Array:
             array, start = array.parent
             offset += start
         return array, offset
+
+
+def start_in_parent(part: Array) -> int:
+    return part.parent[1] if part.parent else 0
 
 
 def is_whole(value: Value) -> bool:
@@ -105,6 +110,18 @@ class Call:
 class Address(NamedTuple):
     array: Array
     at: Index
+
+    def holder(self) -> Array:
+        """The smallest part of the array that has all the elements. A loop's step needs no other step's."""
+        array, size = self.array, self.array.spec.dtype.itemsize
+        low, high = (bound * size for bound in self.at.bounds)
+        while number := bisect.bisect(array.parts, low, key=start_in_parent):
+            part = array.parts[number - 1]
+            start = start_in_parent(part)
+            if high >= start + part.spec.nbytes:
+                break
+            array, low, high = part, low - start, high - start
+        return array
 
 
 def address(value: Value, position: Position) -> Address:
