@@ -98,10 +98,73 @@ def test_an_error_in_a_worker_reaches_the_loop():
         (lambda: DataLoader((np.zeros(3), np.zeros(4))), r"differ in length: \[3, 4\]"),
         (lambda: list(DataLoader([[1], [1, 2]], 2)), "pad_to_multiple"),
         (lambda: list(DataLoader([{"a": 1}, {"b": 1}], 2)), "keys"),
+        (lambda: collate([[np.zeros(2), 1]]), "as a tuple or a dict"),
+        (lambda: collate([[True]], pad_to_multiple=2, pad_value=-100), "-100 does not fit bool"),
+        (lambda: collate([np.ones(1, "u1")], pad_to_multiple=2, pad_value=-1), "-1 does not fit uint8"),
         (lambda: DataLoader([1], 0), "batch_size"),
+        (lambda: DataLoader([1], seed=-1), "seed"),
         (lambda: DataLoader([1, 2]).load_state_dict(DataLoader([1]).state_dict()), "'length': 1"),
     ],
 )
 def test_mistakes(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        (np.arange(3), [3, 4, 5]),
+        ([0, 1, 2], range(3, 6)),
+        ((0, 3), (1, 4), (2, 5)),
+    ],
+    ids=["an array and a list", "no array", "whole samples"],
+)
+def test_a_tuple_holds_columns_or_samples(data):
+    assert [(x.tolist(), y.tolist()) for x, y in DataLoader(data, 2)] == [([0, 1], [3, 4]), ([2], [5])]
+
+
+def test_a_dict_of_lists():
+    (batch,) = DataLoader({"tokens": [[1, 2], [3, 4]], "name": ["a", "b"]}, 2)
+    assert (batch["tokens"].tolist(), batch["name"]) == ([[1, 2], [3, 4]], ["a", "b"])
+
+
+def test_columns_are_read_by_position_and_not_by_label():
+    class Series:
+        iloc = ()
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, label):
+            return {1: 10, 0: 20}[label]
+
+        def to_numpy(self):
+            return np.array([10, 20])
+
+    ((_, y),) = DataLoader((np.arange(2), Series()), 2)
+    assert y.tolist() == [10, 20]
+
+
+def test_collate_fn_applies_to_arrays_and_may_give_a_list(device):
+    def scaled(samples):
+        x, y = collate(samples)
+        return [x * 10, y]
+
+    ((x, y),) = DataLoader((np.arange(2), np.arange(2)), 2, collate_fn=scaled)
+    assert (x.tolist(), y.tolist(), x.device) == ([0, 10], [0, 1], device)
+
+
+def test_pytorch_tensors_as_columns_and_batches(device):
+    torch = pytest.importorskip("torch")
+    for join in collate, torch.utils.data.default_collate:
+        ((x, y),) = DataLoader((torch.ones(2, 1), torch.arange(2)), 2, collate_fn=join)
+        assert (x.tolist(), y.tolist(), y.device) == ([[1], [1]], [0, 1], device)
+
+
+def test_whole_numbers_among_floats_stay_float32():
+    batch = collate([(1, [0, 1]), (0.5, [0.5, 2])])
+    assert [(field.dtype, field.tolist()) for field in batch] == [
+        ("f4", [1, 0.5]),
+        ("f4", [[0, 1], [0.5, 2]]),
+    ]

@@ -33,12 +33,14 @@ def collate(samples: Sequence[Any], pad_to_multiple: int | None = None, pad_valu
         if not isinstance(values[0], int | float | list) and not hasattr(values[0], "__array__"):
             return list(values)
         arrays = [_as_array(value) for value in values]
-        if arrays[0].dtype.kind in "OSU":
+        if any(array.dtype.kind in "OSU" for array in arrays):
             return list(values)
+        dtype = _common_dtype(arrays)
+        arrays = [array.astype(dtype, copy=False) for array in arrays]
         if pad_to_multiple and arrays[0].ndim:
             length = -(-max(map(len, arrays)) // pad_to_multiple) * pad_to_multiple
-            dtype = np.result_type(*{array.dtype for array in arrays if array.size} or [arrays[0].dtype])
-            arrays = [_padded(array.astype(dtype, copy=False), length, pad_value) for array in arrays]
+            fill = _fill(pad_value, dtype)
+            arrays = [_padded(array, length, fill) for array in arrays]
         if len(shapes := {array.shape for array in arrays}) > 1:
             raise ValueError(
                 f"collate: samples have the shapes {sorted(shapes)[:4]}; "
@@ -50,10 +52,30 @@ def collate(samples: Sequence[Any], pad_to_multiple: int | None = None, pad_valu
 
 
 def _as_array(value: Any) -> NDArray[Any]:
-    array = np.asarray(value)
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            "collate: a list counts as one array, but the items of this one differ in shape; "
+            "give a sample's fields as a tuple or a dict"
+        ) from error
     from_python = array.dtype == np.float64 and type(value) in (float, list)
     return array.astype(np.float32) if from_python else array
 
 
-def _padded(array: NDArray[Any], length: int, value: float) -> NDArray[Any]:
+def _common_dtype(arrays: Sequence[NDArray[Any]]) -> np.dtype[Any]:
+    """As for tensors, integers do not widen floats. An empty list says nothing about the type."""
+    dtypes = {array.dtype for array in arrays if array.size} or {arrays[0].dtype}
+    return np.result_type(*{dtype for dtype in dtypes if dtype.kind not in "biu"} or dtypes)
+
+
+def _fill(pad_value: float, dtype: np.dtype[Any]) -> NDArray[Any]:
+    with np.errstate(invalid="ignore"):
+        fill = np.asarray(pad_value).astype(dtype)
+    if dtype.kind in "biu" and fill.item() != pad_value:
+        raise ValueError(f"collate: pad_value {pad_value} does not fit {dtype}; collate that field by itself")
+    return fill
+
+
+def _padded(array: NDArray[Any], length: int, value: NDArray[Any]) -> NDArray[Any]:
     return np.pad(array, [(0, length - len(array))] + [(0, 0)] * (array.ndim - 1), constant_values=value)

@@ -26,12 +26,13 @@ _GATHERERS = 3
 class DataLoader:
     """Iterates over one epoch of batches, as tensors on `device`.
 
-    `data` is an array, a tuple or dict of arrays of one length, or any dataset with `len` and indexing.
-    Arrays may be tensors: those on the device are batched there, with no copies from the host. A dataset's
-    samples are joined by `collate_fn`, on `num_workers` threads that work ahead of the training.
+    `data` is an array, any dataset with `len` and indexing, or a tuple or dict of those, all of one length.
+    Arrays may be tensors: those on the device are batched there, with no copies from the host. With a dataset
+    or a `collate_fn`, samples are joined by that function, on `num_workers` threads that work ahead.
 
-    The order of an epoch depends only on `seed` and the epoch's number. Each new iteration starts the next
-    epoch, except that the first after `load_state_dict` goes on where the saved loader was.
+    The order of an epoch depends only on `seed`, which is random by default, and the epoch's number. Each new
+    iteration starts the next epoch, except that the first after `load_state_dict` goes on where the saved
+    loader was.
     """
 
     def __init__(
@@ -46,14 +47,14 @@ class DataLoader:
         num_workers: int = 0,
         device: Device | str | None = None,
     ) -> None:
-        if batch_size < 1 or num_workers < 0:
-            raise ValueError("DataLoader: batch_size must be at least 1, and num_workers at least 0")
+        if batch_size < 1 or num_workers < 0 or (seed or 0) < 0:
+            raise ValueError("DataLoader: batch_size must be at least 1, and num_workers and seed at least 0")
+        if not _is_indexable(data):
+            raise TypeError(f"DataLoader: data needs len and indexing, which a {type(data).__name__} lacks")
         self.data, self.batch_size, self.shuffle, self.drop_last = data, batch_size, shuffle, drop_last
         self.collate_fn, self.num_workers, self.device = collate_fn, num_workers, aj.device(device)
         self.seed = secrets.randbits(63) if seed is None else seed
-        columns: list[Any] = []
-        zip_nests(columns.extend, [data])
-        self._columns = columns if all(isinstance(c, np.ndarray | Tensor) for c in columns) else []
+        self._columns = _columns_of(data)
         lengths = {len(column) for column in self._columns or [data]}
         if len(lengths) > 1:
             raise ValueError(f"DataLoader: the arrays differ in length: {sorted(lengths)}")
@@ -76,7 +77,10 @@ class DataLoader:
         rng, size = np.random.default_rng([self.seed, epoch]), self.batch_size
         order = rng.permutation(self._length) if self.shuffle else np.arange(self._length)
         order = order[first * size : len(self) * size]
-        batches = self._of_arrays(order) if self._columns else self._of_samples(order)
+        only_arrays = self._columns and all(isinstance(c, np.ndarray | Tensor) for c in self._columns)
+        batches = (
+            self._of_arrays(order) if only_arrays and self.collate_fn is collate else self._of_samples(order)
+        )
         for taken, batch in enumerate(batches, first + 1):
             # Counted before it is handed out, so that a state saved after its step resumes at the next.
             self.epoch, self._taken = (epoch, taken) if taken < len(self) else (epoch + 1, 0)
@@ -97,20 +101,34 @@ class DataLoader:
         for length, chunks in _prefetched(gather, _parts(order, rows), _GATHERERS * on_host):
             for start in range(0, length, self.batch_size):
                 count = min(self.batch_size, length - start)
-                pieces = iter([_piece(chunk, start, count) for chunk in chunks])
-                yield zip_nests(lambda _: next(pieces), [self.data])  # noqa: B023
+                yield self._nested([_piece(chunk, start, count) for chunk in chunks])
+
+    def _nested(self, pieces: list[Any]) -> Any:
+        """A piece of each column, in the tuples and dicts that the columns came in."""
+        remaining = iter(pieces)
+        return zip_nests(lambda _: next(remaining), [self.data])
+
+    def _sample(self, index: int) -> Any:
+        return (
+            self._nested([column[index] for column in self._columns]) if self._columns else self.data[index]
+        )
 
     def _of_samples(self, order: Indices) -> Iterator[Any]:
         def fetch(indices: Indices) -> Any:
-            batch = self.collate_fn([self.data[index] for index in indices.tolist()])
-            return zip_nests(lambda values: self._to_device(values[0]), [batch])
+            return self._to_device(self.collate_fn([self._sample(index) for index in indices.tolist()]))
 
         return _prefetched(fetch, _parts(order, self.batch_size), self.num_workers)
 
     def _to_device(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return value if value.device is self.device else value.to(self.device)
-        is_numbers = isinstance(value, np.ndarray) and value.dtype.kind not in "OSU"
+        if isinstance(value, list):
+            return [self._to_device(item) for item in value]
+        if isinstance(value, tuple | Mapping):
+            return zip_nests(lambda values: self._to_device(values[0]), [value])
+        is_numbers = (
+            value.dtype.kind not in "OSU" if isinstance(value, np.ndarray) else hasattr(value, "__dlpack__")
+        )
         return aj.asarray(value, device=self.device) if is_numbers else value
 
     def _layout(self) -> dict[str, Any]:
@@ -126,6 +144,20 @@ class DataLoader:
             raise ValueError(f"load_state_dict: the state is of a loader with {saved}, not {self._layout()}")
         self.seed, self.epoch, self._taken = state["seed"], state["epoch"], state["batches"]
         self._resuming = True
+
+
+def _is_indexable(value: Any) -> bool:
+    return hasattr(value, "__len__") and hasattr(value, "__getitem__") and getattr(value, "shape", None) != ()
+
+
+def _columns_of(data: Any) -> list[Any]:
+    """What holds one field of every sample. There is none if `data` is a tuple of whole samples."""
+    columns: list[Any] = []
+    zip_nests(columns.extend, [data])
+    if not all(_is_indexable(column) and not isinstance(column, str | bytes) for column in columns):
+        return []
+    # A pandas column would be indexed by its labels, and so fall out of step with the others.
+    return [column.to_numpy() if hasattr(column, "iloc") else column for column in columns]
 
 
 def _parts(order: Indices, size: int) -> Iterator[Indices]:
