@@ -1,9 +1,10 @@
-"""Moving averages and loss scaling."""
+"""Moving averages, loss scaling, and mistakes with schedules and clipping."""
 
 import pytest
 
 import adjoin as aj
 from adjoin import nn, optim
+from adjoin.testing.reference import ReferenceBackend
 
 BOTH = pytest.mark.parametrize("wrap", [lambda step: step, aj.compile], ids=["eager", "compiled"])
 
@@ -36,3 +37,35 @@ def test_loss_scaling_saves_small_gradients_and_skips_overflows(wrap):
         history.append((step(aj.asarray(size)).item(), p.item(), scaler.factor.item()))
         scaler.load_state_dict(scaler.state_dict())
     assert history == [(True, -1, 1024), (False, -1, 512), (True, -1.5, 512), (True, -1.75, 1024)]
+
+
+def test_a_schedule_refuses_a_group_that_it_would_leave_out():
+    opt = optim.SGD([nn.Parameter(aj.zeros(()))], lr=1.0)
+    schedule = optim.lr_scheduler.StepLR(opt, 1)
+    opt.add_param_group({"params": [nn.Parameter(aj.zeros(()))]})
+    with pytest.raises(ValueError, match="after add_param_group"):
+        schedule.step()
+
+
+def test_a_negative_max_norm_does_not_reverse_the_step():
+    p = nn.Parameter(aj.zeros(()))
+    with pytest.raises(ValueError, match="max_norm"):
+        optim.SGD([p], lr=1.0).step({p: aj.ones(())}, max_norm=-1)
+
+
+@BOTH
+def test_a_schedule_follows_a_model_to_another_device(wrap, device):
+    model = nn.Linear(1, 1, device=aj.Device("other", ReferenceBackend()))
+    nn.init.zeros_(model.bias)
+    opt = optim.SGD(model.parameters(), lr=1.0)
+    schedule = optim.lr_scheduler.ExponentialLR(opt, 0.5)
+    model.to(device)
+
+    @wrap
+    def step():
+        opt.step(model.bias.sum().backward())
+        schedule.step()
+
+    for _ in range(4):
+        step()
+    assert (model.bias.item(), schedule.last_epoch) == (-1.875, 4)

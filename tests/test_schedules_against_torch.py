@@ -12,6 +12,9 @@ SCHEDULES = {
     "step": lambda s, opt: s.StepLR(opt, 3, gamma=0.5),
     "exponential": lambda s, opt: s.ExponentialLR(opt, 0.9),
     "lambda": lambda s, opt: s.LambdaLR(opt, lambda t: min(1.0, (t + 1) / 4) * (0.5 if t > 6 else 1)),
+    "negative power": lambda s, opt: s.LambdaLR(opt, lambda t: 2 ** -(t // 3) * (t + 1) ** -1),
+    "large integer": lambda s, opt: s.LambdaLR(opt, lambda t: (1000**t) ** -0.01),
+    "one cycle by epochs": lambda s, opt: s.OneCycleLR(opt, 0.5, epochs=3, steps_per_epoch=4),
     "cosine": lambda s, opt: s.CosineAnnealingLR(opt, 8, eta_min=0.01),
     "one cycle": lambda s, opt: s.OneCycleLR(opt, [0.5, 2.0], 11),
     "warm-up, cosine": lambda s, opt: s.SequentialLR(

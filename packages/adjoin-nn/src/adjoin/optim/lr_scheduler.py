@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import adjoin as aj
-from adjoin.core.modes import is_tracing
+from adjoin.core.modes import is_tracing, untraced
 from adjoin.optim.optimizer import Optimizer
 
 __all__ = [
@@ -39,6 +39,10 @@ class LRScheduler:
 
     def step(self) -> None:
         """Moves on by one, and sets the optimizer's rates."""
+        if len(self.optimizer.param_groups) != len(self.base_lrs):
+            raise ValueError(
+                "step: the optimizer has gained a group; make the schedule after add_param_group"
+            )
         if is_tracing():
             self._step_on_device()
         else:
@@ -57,10 +61,20 @@ class LRScheduler:
         self._known: int | None = step  # saves waiting for the device
 
     def _step_on_device(self) -> None:
+        groups = self.optimizer.param_groups
+        for group in groups:  # the model may have moved since the schedule was made
+            group.follow(group.params[0].device)
+        if self._count.device is not groups[0].rate.device:
+            with untraced():
+                self._count = self._count.to(groups[0].rate.device)
         self._count += 1
         self._known = None
-        for group, base in zip(self.optimizer.param_groups, self.base_lrs):
-            group["lr"] = aj.kernel(lambda step, base: self.rate(base, step))(self._count, base)
+        # A device's integers are not Python's: `2 ** -step` would be 0, and `2 ** step` would overflow.
+        count = self._count.astype(
+            aj.float64 if aj.float64 in self._count.device.backend.dtypes else aj.float32
+        )
+        for group, base in zip(groups, self.base_lrs):
+            group["lr"] = aj.kernel(lambda step, base: self.rate(base, step))(count, base)
 
     def get_last_lr(self) -> list[float]:
         """Each group's rate."""
@@ -90,6 +104,8 @@ class LambdaLR(LRScheduler):
     """The first rate times `lr_lambda(step)`. To step inside `aj.compile`, it must suit `aj.kernel`."""
 
     def __init__(self, optimizer: Optimizer, lr_lambda: Callable[[Any], Any]) -> None:
+        if not callable(lr_lambda):
+            raise TypeError(f"LambdaLR: give one function for all groups, not a {type(lr_lambda).__name__}")
         self.lr_lambda = lr_lambda
         super().__init__(optimizer)
 
@@ -144,27 +160,32 @@ class CosineAnnealingLR(LRScheduler):
 class OneCycleLR(LRScheduler):
     """Up from `max_lr / div_factor` for `pct_start` of the steps, then down to `final_div_factor` below that.
 
-    The rate stays at its last value after `total_steps`. Unlike PyTorch's, it leaves the momentum alone.
+    The rate stays at its last value after `total_steps`, which defaults to `epochs * steps_per_epoch`. Unlike
+    PyTorch's, it leaves the momentum alone.
     """
 
     def __init__(
         self,
         optimizer: Optimizer,
         max_lr: float | Sequence[float],
-        total_steps: int,
-        *,
+        total_steps: int | None = None,
+        epochs: int = 0,
+        steps_per_epoch: int = 0,
         pct_start: float = 0.3,
+        *,
         div_factor: float = 25.0,
         final_div_factor: float = 1e4,
     ) -> None:
         if not 0 <= pct_start < 1:
             raise ValueError(f"OneCycleLR: pct_start must be from 0 up to 1, not {pct_start}")
+        total_steps = epochs * steps_per_epoch if total_steps is None else total_steps
         self.peak, self.end = pct_start * total_steps - 1, _positive(self, "total_steps", total_steps) - 1
         self.div_factor, self.final_div_factor = div_factor, final_div_factor
         groups = optimizer.param_groups
-        for group, top in zip(
-            groups, max_lr if isinstance(max_lr, Sequence) else [max_lr] * len(groups), strict=True
-        ):
+        tops = max_lr if isinstance(max_lr, Sequence) else [max_lr] * len(groups)
+        if len(tops) != len(groups):
+            raise ValueError(f"OneCycleLR: max_lr has {len(tops)} rates for {len(groups)} groups")
+        for group, top in zip(groups, tops):
             group["initial_lr"] = top / div_factor
         super().__init__(optimizer)
 

@@ -98,6 +98,8 @@ class Optimizer:
         """
         if not isinstance(grads, Mapping):
             raise TypeError("step needs the gradients: write `opt.step(loss.backward())`")
+        if isinstance(max_norm, int | float) and not max_norm >= 0:
+            raise ValueError(f"step: max_norm must be at least 0, not {max_norm}")
         own = {p: grads[p] for group in self.param_groups for p in group.params if p in grads}
         if not own:
             raise ValueError(
