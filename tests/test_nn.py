@@ -193,3 +193,56 @@ def test_habits_from_pytorch_get_advice():
     for habit, advice in (layer.cuda, r'to\("cuda"\)'), (layer.zero_grad, "backward"):
         with pytest.raises(AttributeError, match=advice):
             habit()
+
+
+def test_append_overwrites_nothing_after_a_member_is_deleted():
+    first, second, third = (nn.ReLU() for _ in range(3))
+    modules = nn.ModuleList([first, second])
+    delattr(modules, "0")
+    assert list(modules.append(third)) == [second, third]
+
+
+def test_insert_and_del_number_the_modules_anew():
+    first, second, third = (nn.ReLU() for _ in range(3))
+    modules = nn.ModuleList([first])
+    modules += [second]
+    modules.insert(1, third)
+    del modules[0]
+    with pytest.raises(TypeError, match="holds modules"):
+        modules.insert(0, None)
+    assert list(modules.named_children()) == [("0", third), ("1", second)]
+
+
+def test_a_slice_of_a_sequential_keeps_its_keys():
+    model = nn.Sequential(nn.ReLU(), nn.Linear(1, 1, bias=False))
+    model.add_module("head", nn.Linear(1, 1, bias=False))
+    assert list(model[1:].state_dict()) == ["1.weight", "head.weight"]
+
+
+def test_a_checkpointed_module_cannot_be_stored_without_its_parameters():
+    with pytest.raises(TypeError, match=r"aj.checkpoint\(self.block\)\(x\)"):
+        nn.Module().block = aj.checkpoint(nn.Linear(1, 1))
+
+
+def test_a_compiled_function_loads_a_copy_but_does_not_make_one():
+    model, target = nn.Linear(1, 1), nn.Linear(1, 1)
+    with pytest.raises(aj.TraceError, match="deepcopy the model outside"):
+        aj.compile(lambda x: copy.deepcopy(model)(x))(aj.ones(1))
+    aj.compile(lambda: target.load_state_dict(model.state_dict()))()
+    assert target.weight.item() == model.weight.item()
+
+
+@pytest.mark.parametrize("rebinds", [False, True])
+def test_a_detached_buffer_from_any_compiled_call_refuses_writes(rebinds):
+    layer = nn.BatchNorm1d(2)
+
+    @aj.compile
+    def read():
+        if rebinds:
+            layer.running_mean = layer.running_mean + 1
+        return layer.running_mean.detach(), layer.state_dict()["weight"][:1]
+
+    for _ in range(3):
+        for alias in *read(), layer.running_mean.detach():
+            with pytest.raises(RuntimeError, match="detached from a parameter or buffer"):
+                alias += 1

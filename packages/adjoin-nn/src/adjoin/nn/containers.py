@@ -1,5 +1,6 @@
 """Modules that hold other modules."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -7,19 +8,6 @@ from adjoin.nn.module import Module
 
 
 class _Container(Module):
-    def _set(self, name: str, module: Module) -> None:
-        if not isinstance(module, Module):
-            raise TypeError(f"{type(self).__name__} holds modules, not {type(module).__name__}")
-        self.__setattr__(name, module)
-
-    def _set_named(self, name: str, module: Module) -> None:
-        """`_set`, for a name that the user chose."""
-        if not isinstance(name, str) or not name or "." in name:
-            raise ValueError(f"{type(self).__name__}: a name must be a string without dots, not {name!r}")
-        if name not in self._members and name in dir(self):
-            raise ValueError(f"{type(self).__name__}: the name {name!r} is taken by an attribute")
-        self._set(name, module)
-
     def __len__(self) -> int:
         return sum(1 for _ in self.children())
 
@@ -31,13 +19,34 @@ class ModuleList(_Container):
         self.extend(modules)
 
     def append(self, module: Module) -> Self:
-        self._set(str(len(self)), module)
+        free = next(name for name in map(str, itertools.count(len(self))) if name not in self._members)
+        self.add_module(free, module)
         return self
 
     def extend(self, modules: Iterable[Module]) -> Self:
         for module in list(modules):
             self.append(module)
         return self
+
+    def __iadd__(self, modules: Iterable[Module]) -> Self:
+        return self.extend(modules)
+
+    def insert(self, index: int, module: Module) -> None:
+        """Puts `module` before position `index`, and numbers all the modules anew."""
+        modules = list(self)
+        modules.insert(index, module)
+        self._renumber(modules)
+
+    def __delitem__(self, index: int | slice) -> None:
+        modules = list(self)
+        del modules[index]
+        self._renumber(modules)
+
+    def _renumber(self, modules: list[Module]) -> None:
+        checked = ModuleList(modules)  # first, so that a failure changes nothing
+        for name, _ in list(self.named_children()):
+            self.__delattr__(name)
+        self.extend(checked)
 
     def __iter__(self) -> Iterator[Module]:
         return self.children()
@@ -46,7 +55,7 @@ class ModuleList(_Container):
         return ModuleList(list(self)[index]) if isinstance(index, slice) else list(self)[index]
 
     def __setitem__(self, index: int, module: Module) -> None:
-        self._set(list(self.named_children())[index][0], module)
+        self.add_module(list(self.named_children())[index][0], module)
 
 
 class Sequential(ModuleList):
@@ -56,12 +65,14 @@ class Sequential(ModuleList):
         for module in modules:
             if isinstance(module, Mapping):
                 for name, named in module.items():
-                    self._set_named(name, named)
+                    self.add_module(name, named)
             else:
                 self.append(module)
 
     def __getitem__(self, index: int | slice) -> Any:
-        return Sequential(*list(self)[index]) if isinstance(index, slice) else super().__getitem__(index)
+        if isinstance(index, slice):  # with their names, so that `state_dict` keys stay as they are
+            return Sequential(dict(list(self.named_children())[index]))
+        return super().__getitem__(index)
 
     def forward(self, x: Any) -> Any:
         for module in self:
@@ -93,7 +104,7 @@ class ModuleDict(_Container):
         return self._members[name]
 
     def __setitem__(self, name: str, module: Module) -> None:
-        self._set_named(name, module)
+        self.add_module(name, module)
 
     def __delitem__(self, name: str) -> None:
         self.pop(name)

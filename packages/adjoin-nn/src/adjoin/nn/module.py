@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from types import FunctionType
 from typing import Any, NamedTuple, Self
 
 import adjoin as aj
@@ -61,12 +62,28 @@ class Module:
                     f"to change a tensor's values, write `module.{name}[...] = value` under aj.no_grad()"
                 )
             del members[name]
+        elif isinstance(value, FunctionType) and isinstance(getattr(value, "__wrapped__", None), Module):
+            raise TypeError(
+                f"{name} wraps a module in a function, which would hide its parameters from training and "
+                f"saving; store the module, and wrap it in forward, as in `aj.checkpoint(self.{name})(x)`"
+            )
         super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
         self._members.pop(name, None)
         self._buffers.pop(name, None)
+
+    def add_module(self, name: str, module: "Module") -> None:
+        """Makes `module` a member under a `name` that need not be an identifier."""
+        kind = type(self).__name__
+        if not isinstance(module, Module):
+            raise TypeError(f"{kind} holds modules, not {type(module).__name__}")
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError(f"{kind}: a name must be a string without dots, not {name!r}")
+        if not name.isdigit() and name not in self._members and name in dir(self):
+            raise ValueError(f"{kind}: the name {name!r} is taken by an attribute")
+        self.__setattr__(name, module)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Adds state that takes no gradients. Unless `persistent`, `state_dict` leaves it out."""

@@ -1,5 +1,7 @@
 """Parameters."""
 
+from typing import Any
+
 import adjoin as aj
 from adjoin import Tensor
 from adjoin.core.modes import is_tracing
@@ -13,7 +15,18 @@ class Parameter(Tensor):
 
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         require_tensors("Parameter", data)
-        if is_tracing():
-            raise aj.TraceError("a compiled function cannot create parameters; build the model outside it")
+        _refuse_tracing()
         super().__init__(data._value)
         self.requires_grad = requires_grad
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        _refuse_tracing()
+        return super().__deepcopy__(memo)
+
+
+def _refuse_tracing() -> None:
+    if is_tracing():
+        raise aj.TraceError(
+            "a compiled function cannot create parameters; build or deepcopy the model outside it, and "
+            "update a copy inside with `target.load_state_dict(model.state_dict())`"
+        )

@@ -1,6 +1,7 @@
 """One trace of a function: its program, and how to redo all that the call did around it."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -97,6 +98,13 @@ class Trace:
         outputs = self._made + [tracer.resolve(tensor) for tensor in assigned]
         numbers = known | {tensor: len(found) + len(self.hidden) + i for i, tensor in enumerate(self._made)}
         self.leaves = [numbers[tensor] for tensor in tensors]
+        self._buffers = [numbers[tensor] for tensor in self._made if tensor._is_state]
+        self._detached = [
+            (numbers[tensor], numbers[owner])
+            for tensor in self._made
+            if tensor._alias_of and (owner := tensor._alias_of()) is not None and owner in numbers
+        ]
+        """Results that refuse writes, each with the parameter or buffer that it was detached from."""
 
         self._find_origins(name, tracer, outputs, known)
         values = [tracer.resolve(tensor)._value for tensor in written] + [tensor._value for tensor in outputs]
@@ -293,6 +301,11 @@ class Trace:
     def replay(self, arguments: Sequence[Tensor]) -> Any:
         """Does what the traced call did, and gives its result."""
         tensors, guard = self._run(arguments), self.guard
+        for number in self._buffers:
+            tensors[number]._is_state = True
+        for number, owner in self._detached:
+            if tensors[owner]._is_state:
+                tensors[number]._alias_of = weakref.ref(tensors[owner])
         leaves = map(tensors.__getitem__, self.leaves)
         result = nest.unflatten(self.structure, leaves)
         for number, key, structure in self.writes:
