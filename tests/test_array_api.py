@@ -163,3 +163,15 @@ def test_einops_works_eagerly_and_compiled():
         for result, expected in zip(function(aj.asarray(data)), mix(data), strict=True):
             assert_close(result, expected)
     assert compiled.traces == 1
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_a_few_of_many_are_the_start_of_a_stable_sort(dtype, largest):
+    data = np.random.default_rng(0).integers(-900, 900, (4, 12_301)).astype(dtype)
+    data[1] = 7
+    if dtype == "float32":
+        data[2, :-2], data[3, ::5000], data[3, 1:] = np.nan, np.nan, -np.inf
+    keys = np.where(data != data, 1e30, np.nan_to_num(data.astype("f8"), neginf=-1e30))
+    expected = np.argsort(-keys if largest else keys, kind="stable")[:, :3]
+    np.testing.assert_array_equal(aj.topk(aj.asarray(data), 3, largest=largest).indices.numpy(), expected)

@@ -1,5 +1,6 @@
 """Sorting, and running sums and products, each a logarithmic number of passes."""
 
+import math
 from typing import Any, NamedTuple
 
 from adjoin.core.dtypes import DType
@@ -15,6 +16,7 @@ from adjoin.ops.shapes import as_axis, integers, replaced
 from adjoin.ops.views import broadcast_to, flip, moveaxis, narrow
 
 _SCAN_BLOCK = 16
+_SIEVE_BLOCK = 32
 
 
 @builtin
@@ -69,6 +71,25 @@ def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool
     return _sort(x, axis=as_axis("sort", axis, x.ndim), descending=descending, values=True)
 
 
+def _best(x: Tensor, largest: bool, k: int) -> Tensor:
+    """As `_order`, for a few of many: the best `k` lie in the `k` blocks whose own best are best."""
+    *outer, size = x.shape
+    if not 0 < 4 * k * _SIEVE_BLOCK <= size:
+        return _order(x, largest, k)
+    count, rank = -(-size // _SIEVE_BLOCK), len(outer)
+    low, high = x.dtype.limits
+    worst = low if largest else math.nan if x.dtype.is_float else high
+    padded = pad(x, [(0, 0)] * rank + [(0, count * _SIEVE_BLOCK - size)], constant_values=worst)
+    blocks = padded.reshape(*outer, count, _SIEVE_BLOCK)
+    if largest:
+        leaders = blocks.max(-1)
+    else:  # NaN is the largest, so it leads only a block that has nothing else
+        leaders = where(isnan(blocks).all(-1), worst, where(isnan(blocks), high, blocks).min(-1))
+    chosen = sort(_best(leaders, largest, k))  # in their own order, so that ties keep theirs
+    found = _order(gather(blocks, chosen, batch=rank).reshape(*outer, k * _SIEVE_BLOCK), largest, k)
+    return gather(chosen, found // _SIEVE_BLOCK, batch=rank) * _SIEVE_BLOCK + found % _SIEVE_BLOCK
+
+
 class TopK(NamedTuple):
     values: Tensor
     indices: Tensor
@@ -76,7 +97,7 @@ class TopK(NamedTuple):
 
 @Composite
 def _topk(x: Tensor, *, k: int, axis: int, largest: bool) -> Tensor:
-    return moveaxis(_order(moveaxis(x, axis, -1), largest, k), -1, axis)
+    return moveaxis(_best(moveaxis(x.detach(), axis, -1), largest, k), -1, axis)
 
 
 @Composite
