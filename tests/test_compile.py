@@ -1,5 +1,6 @@
 """`aj.compile` returns what eager returns: state, results, gradients and memory."""
 
+import contextlib
 import copy
 import dataclasses
 import gc
@@ -505,3 +506,16 @@ def test_explain(device):
     text = step.explain()
     for part in "first call", "shapes", "['3'].p", "cross_entropy", "in place", "watched":
         assert part in text
+
+
+def test_a_profiled_step_trains_as_any_other_and_names_its_kernels(device):
+    def run(context):
+        model, _, step = make_trainer(device, compiled=True)
+        with context as found:
+            losses = [step(*batch(i)).item() for i in range(2)]
+        return found, step, [*losses, step(*batch(2)).item(), *model[0].weight.numpy().flat]
+
+    (times, step, profiled), (_, _, plain) = run(aj.profile()), run(contextlib.nullcontext())
+    assert profiled == plain
+    assert all(name in step.explain() and name in str(times) for name in times.kernels)
+    assert f"kernels: {sum(timing.calls for timing in times.kernels.values()) // 2} " in step.explain()

@@ -168,3 +168,11 @@ def test_whole_numbers_among_floats_stay_float32():
         ("f4", [1, 0.5]),
         ("f4", [[0, 1], [0.5, 2]]),
     ]
+
+
+def test_by_default_the_order_follows_the_seed_of_the_device(device):
+    def order(seed):
+        device.seed(seed)
+        return labels(DataLoader(SOURCES["arrays"](), 10, shuffle=True))
+
+    assert order(1) == order(1) != order(2)

@@ -246,3 +246,14 @@ def test_a_detached_buffer_from_any_compiled_call_refuses_writes(rebinds):
         for alias in *read(), layer.running_mean.detach():
             with pytest.raises(RuntimeError, match="detached from a parameter or buffer"):
                 alias += 1
+
+
+def test_containers_of_parameters():
+    model = nn.ModuleDict(
+        {"list": nn.ParameterList([aj.ones(1)]), "dict": nn.ParameterDict({"a": aj.ones(2)})}
+    )
+    model["list"].append(model["dict"]["a"])
+    model.register_parameter("gain", nn.Parameter(aj.ones(())))
+    assert list(model.state_dict()) == ["gain", "list.0", "list.1", "dict.a"]
+    assert [p.shape for p in model.get_submodule("list")] == [(1,), (2,)]
+    assert [len(list(model.parameters(recurse))) for recurse in (True, False)] == [3, 1]

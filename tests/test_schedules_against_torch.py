@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 
 SCHEDULES = {
     "step": lambda s, opt: s.StepLR(opt, 3, gamma=0.5),
+    "milestones": lambda s, opt: s.MultiStepLR(opt, [2, 5, 5]),
     "exponential": lambda s, opt: s.ExponentialLR(opt, 0.9),
     "lambda": lambda s, opt: s.LambdaLR(opt, lambda t: min(1.0, (t + 1) / 4) * (0.5 if t > 6 else 1)),
     "negative power": lambda s, opt: s.LambdaLR(opt, lambda t: 2 ** -(t // 3) * (t + 1) ** -1),
@@ -42,3 +43,17 @@ def test_rates(name, compiled):
     _, resumed = build(name, optim, lambda: nn.Parameter(aj.zeros(())))
     resumed.load_state_dict(ours.state_dict())
     np.testing.assert_allclose(resumed.get_last_lr(), theirs.get_last_lr(), rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_plateaus(mode):
+    opts = torch.optim.SGD([torch.zeros(())], lr=1.0), optim.SGD([nn.Parameter(aj.zeros(()))], lr=1.0)
+    theirs, ours = (
+        library.lr_scheduler.ReduceLROnPlateau(opt, mode, 0.5, 1, 0.1, cooldown=2, min_lr=0.01)
+        for library, opt in zip((torch.optim, optim), opts)
+    )
+    for metric in np.random.default_rng(0).uniform(1, 2, 40):
+        theirs.step(metric), ours.step(metric)
+        ours.load_state_dict(ours.state_dict())
+        assert opts[1].lr == opts[0].param_groups[0]["lr"]
+    assert opts[1].lr == 0.01

@@ -1,7 +1,6 @@
 """The data loader."""
 
 import math
-import secrets
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -30,9 +29,9 @@ class DataLoader:
     Arrays may be tensors: those on the device are batched there, with no copies from the host. With a dataset
     or a `collate_fn`, samples are joined by that function, on `num_workers` threads that work ahead.
 
-    The order of an epoch depends only on `seed`, which is random by default, and the epoch's number. Each new
-    iteration starts the next epoch, except that the first after `load_state_dict` goes on where the saved
-    loader was.
+    The order of an epoch depends only on its number and on `seed`, by default one that the device's
+    generator draws. Each new iteration starts the next epoch, except that the first after `load_state_dict`
+    goes on where the saved loader was.
     """
 
     def __init__(
@@ -53,7 +52,9 @@ class DataLoader:
             raise TypeError(f"DataLoader: data needs len and indexing, which a {type(data).__name__} lacks")
         self.data, self.batch_size, self.shuffle, self.drop_last = data, batch_size, shuffle, drop_last
         self.collate_fn, self.num_workers, self.device = collate_fn, num_workers, aj.device(device)
-        self.seed = secrets.randbits(63) if seed is None else seed
+        if seed is None:
+            seed = aj.random.randint(0, 2**62, device=self.device).item() if shuffle else 0
+        self.seed = seed
         self._columns = _columns_of(data)
         lengths = {len(column) for column in self._columns or [data]}
         if len(lengths) > 1:

@@ -15,7 +15,7 @@ from adjoin.nn.activations import (
 )
 from adjoin.nn.attention import MultiheadAttention
 from adjoin.nn.cells import GRUCell, LSTMCell, RNNCell
-from adjoin.nn.containers import ModuleDict, ModuleList, Residual, Sequential
+from adjoin.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Residual, Sequential
 from adjoin.nn.images import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Upsample
 from adjoin.nn.init import zero_init
 from adjoin.nn.linear import Embedding, Linear
@@ -80,8 +80,9 @@ __all__ = [
     "GlobalMinPool", "GroupNorm", "Hardsigmoid", "Hardswish", "Hardtanh", "HuberLoss", "Identity",
     "KLDivLoss", "L1Loss", "LSTMCell", "LayerNorm", "LeakyReLU", "Linear", "LogSigmoid", "LogSoftmax",
     "MSELoss", "MaxPool1d", "MaxPool2d", "MinPool1d", "MinPool2d", "Mish", "Module", "ModuleDict",
-    "ModuleList", "MultiheadAttention", "NLLLoss", "PReLU", "Parameter", "RMSNorm", "RNNCell", "ReLU",
-    "ReLU6", "Residual", "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss", "Softmax", "Softplus", "Tanh",
-    "Transformer", "TransformerDecoder", "TransformerDecoderLayer", "TransformerEncoder",
-    "TransformerEncoderLayer", "Upsample", "functional", "init", "summary", "zero_init",
+    "ModuleList", "MultiheadAttention", "NLLLoss", "PReLU", "Parameter", "ParameterDict", "ParameterList",
+    "RMSNorm", "RNNCell", "ReLU", "ReLU6", "Residual", "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss",
+    "Softmax", "Softplus", "Tanh", "Transformer", "TransformerDecoder", "TransformerDecoderLayer",
+    "TransformerEncoder", "TransformerEncoderLayer", "Upsample", "functional", "init", "summary",
+    "zero_init",
 ]  # fmt: skip

@@ -1,10 +1,20 @@
-"""Modules that hold other modules."""
+"""Modules that hold other modules, or parameters."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from adjoin import Tensor
 from adjoin.nn.module import Module
+from adjoin.nn.parameter import Parameter
+
+
+def _free_number(module: "ModuleList | ParameterList") -> str:
+    return next(name for name in map(str, itertools.count(len(module))) if name not in module._members)
+
+
+def _as_parameter(tensor: Tensor) -> Parameter:
+    return tensor if isinstance(tensor, Parameter) else Parameter(tensor)
 
 
 class _Container(Module):
@@ -19,8 +29,7 @@ class ModuleList(_Container):
         self.extend(modules)
 
     def append(self, module: Module) -> Self:
-        free = next(name for name in map(str, itertools.count(len(self))) if name not in self._members)
-        self.add_module(free, module)
+        self.add_module(_free_number(self), module)
         return self
 
     def extend(self, modules: Iterable[Module]) -> Self:
@@ -125,3 +134,53 @@ class ModuleDict(_Container):
 
     def items(self) -> list[tuple[str, Module]]:
         return list(self.named_children())
+
+
+class ParameterDict(Module):
+    """A dict whose parameters are members, named by their keys. A plain tensor becomes a `Parameter`."""
+
+    def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] = ()) -> None:
+        for name, parameter in dict(parameters).items():
+            self[name] = parameter
+
+    def __getitem__(self, name: str) -> Any:
+        return self._members[name]
+
+    def __setitem__(self, name: str, tensor: Tensor) -> None:
+        self.register_parameter(name, _as_parameter(tensor))
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def keys(self) -> list[str]:
+        return list(self._members)
+
+    def values(self) -> list[Any]:
+        return list(self._members.values())
+
+    def items(self) -> list[tuple[str, Any]]:
+        return list(self._members.items())
+
+
+class ParameterList(Module):
+    """A list whose parameters are members, named "0", "1" and so on. A plain tensor becomes a `Parameter`."""
+
+    def __init__(self, parameters: Iterable[Tensor] = ()) -> None:
+        for parameter in parameters:
+            self.append(parameter)
+
+    def append(self, tensor: Tensor) -> Self:
+        self.register_parameter(_free_number(self), _as_parameter(tensor))
+        return self
+
+    def __getitem__(self, index: int | slice) -> Any:
+        return list(self)[index]
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._members.values())

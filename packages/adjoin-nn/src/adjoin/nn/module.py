@@ -76,14 +76,23 @@ class Module:
 
     def add_module(self, name: str, module: "Module") -> None:
         """Makes `module` a member under a `name` that need not be an identifier."""
-        kind = type(self).__name__
         if not isinstance(module, Module):
-            raise TypeError(f"{kind} holds modules, not {type(module).__name__}")
+            raise TypeError(f"{type(self).__name__} holds modules, not {type(module).__name__}")
+        self._add(name, module)
+
+    def register_parameter(self, name: str, parameter: Parameter | None) -> None:
+        """As `add_module`, for a parameter or None."""
+        if not isinstance(parameter, Parameter | None):
+            raise TypeError(f"register_parameter: {name} must be a Parameter, not {type(parameter).__name__}")
+        self._add(name, parameter)
+
+    def _add(self, name: str, member: "Module | Parameter | None") -> None:
+        kind = type(self).__name__
         if not isinstance(name, str) or not name or "." in name:
             raise ValueError(f"{kind}: a name must be a string without dots, not {name!r}")
         if not name.isdigit() and name not in self._members and name in dir(self):
             raise ValueError(f"{kind}: the name {name!r} is taken by an attribute")
-        self.__setattr__(name, module)
+        self.__setattr__(name, member)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """Adds state that takes no gradients. Unless `persistent`, `state_dict` leaves it out."""
@@ -142,12 +151,19 @@ class Module:
     def modules(self) -> Iterator["Module"]:
         return (module for _, module in self.named_modules())
 
-    def named_parameters(self) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, under its first name."""
-        return _once(self._tensors(parameters=True))
+    def get_submodule(self, path: str) -> "Module":
+        """The module at a path such as "blocks.0.mlp"."""
+        for prefix, module in self._tree():
+            if prefix[:-1] == path:
+                return module
+        raise AttributeError(f"{type(self).__name__} has no module at {path!r}")
 
-    def parameters(self) -> Iterator[Parameter]:
-        return (parameter for _, parameter in self.named_parameters())
+    def named_parameters(self, *, recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter once, under its first name. Without `recurse`, only this module's own."""
+        return _once(self._tensors(parameters=True) if recurse else self._own_tensors("", parameters=True))
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def named_buffers(self) -> Iterator[tuple[str, Tensor]]:
         return _once(self._tensors(parameters=False))

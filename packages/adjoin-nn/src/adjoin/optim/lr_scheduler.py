@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import adjoin as aj
@@ -12,8 +12,8 @@ from adjoin.core.modes import is_tracing, untraced
 from adjoin.optim.optimizer import Optimizer
 
 __all__ = [
-    "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "OneCycleLR", "SequentialLR",
-    "StepLR",
+    "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR",
+    "OneCycleLR", "ReduceLROnPlateau", "SequentialLR", "StepLR",
 ]  # fmt: skip
 
 
@@ -212,3 +212,63 @@ class SequentialLR(LRScheduler):
             if step >= start:
                 return schedule.rate(base, step - start)
         return self.phases[0][1].rate(base, step)
+
+
+class MultiStepLR(LRScheduler):
+    """Multiplies the rate by `gamma` at each of the steps in `milestones`."""
+
+    def __init__(self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1) -> None:
+        self.milestones, self.gamma = sorted(milestones), gamma
+        super().__init__(optimizer)
+
+    def rate(self, base: float, step: Any) -> Any:
+        for milestone in self.milestones:
+            if step < milestone:
+                break
+            base *= self.gamma
+        return base
+
+
+class ReduceLROnPlateau:
+    """Multiplies the rate by `factor` once a metric has not improved for more than `patience` steps.
+
+    `step(metric)` reads the metric, so it belongs outside compiled functions. To count, a gain must exceed
+    `threshold` times the best so far.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        mode: str = "min",
+        factor: float = 0.1,
+        patience: int = 10,
+        threshold: float = 1e-4,
+        *,
+        cooldown: int = 0,
+        min_lr: float = 0.0,
+    ) -> None:
+        if mode not in ("min", "max") or not 0 <= factor < 1:
+            raise ValueError("ReduceLROnPlateau: mode must be 'min' or 'max', and factor from 0 up to 1")
+        self.optimizer, self.factor, self.patience, self.threshold = optimizer, factor, patience, threshold
+        self.cooldown, self.min_lr, self.sign = cooldown, min_lr, 1 if mode == "min" else -1
+        self.best, self.num_bad_epochs, self.cooldown_counter = self.sign * math.inf, 0, 0
+
+    def step(self, metric: float | aj.Tensor) -> None:
+        """Takes the latest value of the metric."""
+        value = float(metric)
+        is_better = self.sign * value < self.sign * self.best * (1 - self.sign * self.threshold)
+        self.best = value if is_better else self.best
+        self.num_bad_epochs = 0 if is_better or self.cooldown_counter else self.num_bad_epochs + 1
+        self.cooldown_counter = max(0, self.cooldown_counter - 1)
+        if self.num_bad_epochs > self.patience:
+            for group in self.optimizer.param_groups:
+                rate = float(group["lr"])
+                group["lr"] = min(rate, max(rate * self.factor, self.min_lr))
+            self.num_bad_epochs, self.cooldown_counter = 0, self.cooldown
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best, "bad": self.num_bad_epochs, "cooldown": self.cooldown_counter}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues a schedule with the same arguments. The rate itself is in the optimizer's state."""
+        self.best, self.num_bad_epochs, self.cooldown_counter = state["best"], state["bad"], state["cooldown"]

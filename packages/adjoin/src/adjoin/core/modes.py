@@ -12,6 +12,7 @@ from adjoin.core.dtypes import DType
 if TYPE_CHECKING:
     from adjoin.core.device import Device
     from adjoin.core.graph import Interpreter
+    from adjoin.jit.profiling import Profile
 
 
 class Modes(threading.local):
@@ -20,6 +21,7 @@ class Modes(threading.local):
     tf32 = False
     devices: tuple["Device", ...] = ()
     tracer: "Interpreter | None" = None
+    profile: "Profile | None" = None
     inside_grad = False
     """Whether `aj.grad` is running a function, whose backward pass may be differentiated in turn."""
     recomputed: Any = None

@@ -3,23 +3,11 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from adjoin.backend import External, Kernel, Work
 from adjoin.compiler.plan import Plan
+from adjoin.jit.profiling import describe
 from adjoin.jit.trace import Trace
 
 MAX_PATHS = 60
-
-
-def describe(work: Work) -> str:
-    if isinstance(work, External):
-        return work.name
-    if not isinstance(work, Kernel):
-        return f"scatter {work.count} rows of {work.width}"
-    grid = "x".join(map(str, work.parallel)) or "1"
-    if not work.reduced:
-        return f"elementwise {grid}"
-    kind = "product" if any(node.op == "dot" for node in work.reductions) else "reduction"
-    return f"{kind} {grid} over {'x'.join(map(str, work.reduced))}"
 
 
 def _plan_lines(plan: Plan) -> Iterator[str]:

@@ -8,14 +8,14 @@ Memory that is shared with another library is never a home: it is copied in for 
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from adjoin.backend import Buffer, Run
 from adjoin.compiler.plan import Plan, compile_graph, run_with_new
 from adjoin.core import dtypes
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph
-from adjoin.core.modes import untraced
+from adjoin.core.modes import modes, untraced
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Spec, Storage, Value
 from adjoin.ops.views import contiguous, duplicate
@@ -133,15 +133,18 @@ class Executable:
         self.run: Run | None = None
 
     def link(self) -> Run:
-        plan, fixed = self.plan, {slot: home.buffer for slot, home in enumerate(self.homes)}
+        plan = self.plan
         if plan.arena:
             self.arena.reserve(plan.arena)
             self.arena.users.add(self)
-            fixed[len(plan.program.sizes) - 1] = self.arena.buffer
         self.run = (
-            plan.device.backend.link(plan.program, fixed) if plan.program.steps else lambda buffers: None
+            plan.device.backend.link(plan.program, self._fixed()) if plan.program.steps else lambda _: None
         )
         return self.run
+
+    def _fixed(self) -> dict[int, Buffer]:
+        fixed = {slot: home.buffer for slot, home in enumerate(self.homes)}
+        return fixed | {len(self.plan.program.sizes) - 1: self.arena.buffer} if self.plan.arena else fixed
 
     def _at_home(self, state: Sequence[Tensor]) -> bool:
         """Whether `Home.admit` has nothing to do: its test, in one loop."""
@@ -155,6 +158,8 @@ class Executable:
 
     def __call__(self, state: Sequence[Tensor], moving: Sequence[Value]) -> list[Value]:
         run = self.run or self.link()
+        if profile := modes.profile:
+            run = partial(profile.run, self.plan.device.backend, self.plan.program, self._fixed())
         admitted = None
         if not self._at_home(state):
             slots = zip(self.homes, state, self._slots)

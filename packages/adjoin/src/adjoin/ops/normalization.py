@@ -8,9 +8,9 @@ from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape
 from adjoin.ops.activations import statistic_type
 from adjoin.ops.creation import ones, zeros
-from adjoin.ops.elementwise import rsqrt, square, to_dtype, widened
-from adjoin.ops.reductions import AxisTuple, count, moments, total
-from adjoin.ops.shapes import as_shape
+from adjoin.ops.elementwise import clip, rsqrt, square, to_dtype, widened
+from adjoin.ops.reductions import AxisTuple, count, moments, total, vector_norm
+from adjoin.ops.shapes import as_axis, as_shape
 
 
 def _spread(tensor: Tensor, x: Tensor, axes: AxisTuple) -> Tensor:
@@ -182,3 +182,14 @@ def group_norm(
     return _normalize(groups, *affine, axes=tuple(range(2, groups.ndim)), features=(1, 2), eps=eps).reshape(
         x.shape
     )
+
+
+@Composite
+def _unit_length(x: Tensor, *, p: float, axis: int, eps: float) -> Tensor:
+    return to_dtype(widened(x) / clip(vector_norm(widened(x), axis=axis, keepdims=True, ord=p), eps), x.dtype)
+
+
+def normalize(x: Tensor, p: float = 2.0, axis: int = 1, eps: float = 1e-12) -> Tensor:
+    """`x` over its `p`-norm along `axis`, or over `eps` where the norm is less."""
+    statistic_type("normalize", x)
+    return _unit_length(x, p=p, axis=as_axis("normalize", axis, x.ndim), eps=eps)

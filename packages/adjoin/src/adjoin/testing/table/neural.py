@@ -172,6 +172,14 @@ ROWS = [
         order=2,
     ),
     Row(
+        normalization.normalize,
+        lambda x, p=2, axis=1: (
+            x / np.maximum(np.linalg.vector_norm(x, axis=axis, ord=p, keepdims=True), 1e-12)
+        ),
+        [sample(numbers(3, 13, 2)), corner(given([[0, 0], [3, -4]]), 1, -1)],
+        [sample(numbers(0, 3))],
+    ),
+    Row(
         normalization.group_norm,
         _group_norm,
         [sample(numbers(2, 6, 3, 2), 2, numbers(6), numbers(6)), sample(numbers(3, 32, 257), 8)],
