@@ -186,7 +186,8 @@ def group_norm(
 
 @Composite
 def _unit_length(x: Tensor, *, p: float, axis: int, eps: float) -> Tensor:
-    return to_dtype(widened(x) / clip(vector_norm(widened(x), axis=axis, keepdims=True, ord=p), eps), x.dtype)
+    wide = widened(x)
+    return to_dtype(wide / clip(vector_norm(wide, axis=axis, keepdims=True, ord=p), eps), x.dtype)
 
 
 def normalize(x: Tensor, p: float = 2.0, axis: int = 1, eps: float = 1e-12) -> Tensor:
