@@ -39,6 +39,7 @@ def _compile(work: Kernel | Scatter, jit: Jit, generic: bool, threads: int) -> N
 class CpuBackend(Backend):
     """`target` and `threads` take the place of `$ADJOIN_CPU_TARGET` and `$ADJOIN_THREADS`."""
 
+    contract = 1
     speed = 10
     sharing = HostSharing()
 
@@ -49,6 +50,7 @@ class CpuBackend(Backend):
         self.jit = jit_for(choose(target))
         self.pool = Pool(self.jit, threads or thread_count())
         self.allocator = Allocator()
+        self.hardware = f"{self.jit.target.cpu}, threads: {self.pool.threads}"
         if not self.jit.target.float16:
             self.dtypes -= {dtypes.float16}
 

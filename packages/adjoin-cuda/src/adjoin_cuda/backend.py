@@ -10,7 +10,7 @@ from adjoin.backend import Backend, External, Memory, Operand, Program, Reductio
 from adjoin_cuda import codegen, eager, memory
 from adjoin_cuda.context import Context
 from adjoin_cuda.copies import Copies
-from adjoin_cuda.fast_paths import FastPaths
+from adjoin_cuda.fast_paths import OPS, FastPaths
 from adjoin_cuda.graph import Graph
 from adjoin_cuda.memory import Buffer
 from adjoin_cuda.sharing import CudaSharing
@@ -19,12 +19,15 @@ from adjoin_cuda.sharing import CudaSharing
 class CudaBackend(Backend):
     """One NVIDIA card, of compute capability 7.5 or later."""
 
+    contract = 1
     speed = 100
+    claims = OPS
     arena_slack = 256 << 20
 
     def __init__(self, index: int = 0) -> None:
         super().__init__(index)
         self.context = Context(index)
+        self.hardware = f"sm_{self.context.target.arch}, {self.context.target.processors} processors"
         self._pool = memory.Pool(self.context)
         self._copies = Copies(self.context)
         self.sharing = CudaSharing(self.context, index)

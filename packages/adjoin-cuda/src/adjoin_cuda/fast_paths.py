@@ -11,6 +11,7 @@ from adjoin_cuda.codegen import Target
 from adjoin_cuda.cublas import Cublas
 from adjoin_cuda.cudnn import Cudnn
 
+OPS = frozenset({"matmul", "linear", *convolution.OPS, *attention.OPS})
 SMALL_PRODUCT = {4: 2**29, 2: 2**28}
 """By element size, the most multiplications for which a generated product beats cuBLAS."""
 _LONG_INNER = 1024

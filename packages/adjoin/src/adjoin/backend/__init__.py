@@ -1,7 +1,7 @@
 """The contract between core and a device. A backend imports nothing else from adjoin."""
 
 from adjoin.backend.approx import approximate
-from adjoin.backend.base import Backend, Memory, Reduction, Run
+from adjoin.backend.base import VERSION, Backend, Memory, Reduction, Run
 from adjoin.backend.cache import DiskCache
 from adjoin.backend.expr import (
     COMPARISONS,
@@ -22,8 +22,8 @@ from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 
 __all__ = [
-    "ALIGNMENT", "COMPARISONS", "HOST", "MATH", "REDUCTIONS", "Access", "Backend", "Buffer", "DType",
-    "DiskCache", "Expr", "External", "Kernel", "Memory", "Operand", "Program", "Reduction", "Ref", "Run",
-    "Scatter", "Sharing", "Step", "Store", "Strides", "Work", "approximate", "call", "cast", "const",
+    "ALIGNMENT", "COMPARISONS", "HOST", "MATH", "REDUCTIONS", "VERSION", "Access", "Backend", "Buffer",
+    "DType", "DiskCache", "Expr", "External", "Kernel", "Memory", "Operand", "Program", "Reduction", "Ref",
+    "Run", "Scatter", "Sharing", "Step", "Store", "Strides", "Work", "approximate", "call", "cast", "const",
     "dtypes", "identity", "rewrite", "walk",
 ]  # fmt: skip

@@ -11,6 +11,9 @@ from adjoin.backend.program import Buffer, External, Operand, Program
 from adjoin.backend.sharing import Sharing
 from adjoin.core.dtypes import ALL, DType
 
+VERSION = 1
+"""The contract's version. It rises with any change that could break a backend, and not with additions."""
+
 Run = Callable[[Sequence[Buffer]], None]
 
 
@@ -41,7 +44,14 @@ class Backend(ABC):
     any method, and work takes effect in the order of the calls.
     """
 
+    contract: int = 1
+    """The `VERSION` that the backend was written for, as a literal. Core refuses any but its own."""
+    hardware: str = ""
+    """What it runs on, for people."""
     dtypes: frozenset[DType] = frozenset(ALL)
+    """What its tensors may hold. Core itself needs bool, int64 and float32."""
+    claims: frozenset[str] = frozenset()
+    """The ops that `claim` has fast paths for, for `python -m adjoin devices` to list."""
     speed: int = 0
     """`aj.device("auto")` takes the highest. The CPU has 10."""
     max_buffers: int = 32

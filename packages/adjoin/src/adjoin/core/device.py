@@ -1,4 +1,4 @@
-"""Devices, and the plug-ins behind them."""
+"""Devices, and the one object for each."""
 
 import os
 import re
@@ -9,18 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 import adjoin as aj
 from adjoin.backend import Backend, Buffer, Memory, Program, Run
+from adjoin.core import plugins
+from adjoin.core.errors import DeviceError as DeviceError
 from adjoin.core.modes import modes
 
 if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
-
     import adjoin.ops.philox
     from adjoin.core.tensor import Tensor
     from adjoin.core.value import Spec
-
-
-class DeviceError(RuntimeError):
-    """A device is missing or broken, or tensors on different devices met in one op."""
 
 
 def mixed_devices(op: str, operands: "Iterable[Spec]") -> DeviceError:
@@ -103,13 +99,6 @@ _opened = {"meta": Device("meta", _NoData())}
 _opening = threading.RLock()
 
 
-@cache
-def _plugins() -> dict[str, "EntryPoint"]:
-    from importlib.metadata import entry_points  # slow to import
-
-    return {plugin.name: plugin for plugin in entry_points(group="adjoin.backends")}
-
-
 def _open(name: str) -> Device:
     parts = re.fullmatch(r"([^:]+)(?::(\d+))?", name)
     if not parts:
@@ -118,23 +107,14 @@ def _open(name: str) -> Device:
     name = f"{kind}:{index}" if index else kind
     with _opening:
         if name not in _opened:
-            if kind not in _plugins():
-                installed = ", ".join(_plugins()) or "none"
-                raise DeviceError(
-                    f"no backend for device {kind!r} is installed (installed: {installed}); "
-                    f"check the name, or install its package, such as adjoin-{kind}"
-                )
-            try:
-                backend = _plugins()[kind].load()(index)
-            except Exception as error:
-                raise DeviceError(f"device {name!r} cannot be used: {error}") from error
-            _opened[name] = Device(name, backend)
+            with plugins.opening(name):
+                _opened[name] = Device(name, plugins.load(kind)(index))
         return _opened[name]
 
 
 def _survey() -> tuple[list[Device], list[str]]:
     usable, reasons = [], []
-    for name in _plugins():
+    for name in plugins.installed():
         try:
             usable.append(_open(name))
         except DeviceError as error:
@@ -173,4 +153,4 @@ def device(name: "str | Device | None" = None, seed: int | None = None) -> Devic
 
 
 def _usual() -> str:
-    return "cpu" if "cpu" in _plugins() else "auto"
+    return "cpu" if "cpu" in plugins.installed() else "auto"

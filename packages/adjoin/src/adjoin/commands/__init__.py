@@ -1,0 +1,1 @@
+"""The commands of `python -m adjoin`. Each module has `configure(parser)` and `run(arguments)`."""

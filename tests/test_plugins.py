@@ -1,0 +1,93 @@
+"""The contract with backends, plug-ins that are broken, and `python -m adjoin devices`."""
+
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import adjoin.backend
+
+ROOT = Path(__file__).parents[1]
+BACKENDS = [
+    path.parent
+    for pattern in ("packages/*/pyproject.toml", "docs/examples/*/pyproject.toml")
+    for path in sorted(ROOT.glob(pattern))
+    if "adjoin.backends" in path.read_text("utf-8")
+]
+
+
+def imports_from_core(path):
+    """Each name that a file takes from adjoin, in full."""
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names = [prefix + alias.name for alias in node.names]
+            yield from (name for name in names if name.split(".")[0] == "adjoin")
+
+
+@pytest.mark.parametrize("folder", BACKENDS, ids=lambda folder: folder.name)
+def test_a_backend_imports_only_the_contract(folder):
+    files = [*folder.glob("*.py"), *folder.glob("src/**/*.py")]
+    used = {name for path in files for name in imports_from_core(path)}
+    assert "adjoin.backend.Backend" in used
+    assert used - {f"adjoin.backend.{name}" for name in adjoin.backend.__all__} == set()
+
+
+WORKING = "from adjoin.testing.reference import ReferenceBackend\nclass Backend(ReferenceBackend):\n    "
+BROKEN = {
+    "absent": ("import no_such_driver", "absent-plugin 2.0 did not load (ModuleNotFoundError: No module"),
+    "exits": ("raise SystemExit('no licence')", "did not load (SystemExit: no licence)"),
+    "misnamed": ("Backend = 3", "names misnamed:Backend, which is no subclass of Backend"),
+    "newer": (WORKING + "contract = 99; speed = 999", "version 99 of the backend contract, and this adjoin"),
+    "older": (WORKING + "contract = 0", "update the backend"),
+    "unfinished": ("from adjoin.backend import Backend", "abstract class"),
+    "unplugged": (WORKING + "def __init__(self, index): raise RuntimeError('plug it in')", "plug it in"),
+    "twice": (WORKING + "pass", "each offer it; keep only one"),
+}
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    """Runs Python where the broken plug-ins are installed, and one that works."""
+    folder = tmp_path_factory.mktemp("plugins")
+    working = WORKING + "hardware = 'beads'; claims = frozenset({'matmul'}); speed = 1"
+    sources = {name: source for name, (source, _) in BROKEN.items()} | {"abacus": working, "meta": working}
+    for package, name in [*zip(sources, sources), ("rival", "twice")]:
+        (folder / f"{package}.py").write_text(sources[name])
+        (info := folder / f"{package}_plugin-2.0.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {package}-plugin\nVersion: 2.0\n")
+        (info / "entry_points.txt").write_text(f"[adjoin.backends]\n{name} = {package}:Backend\n")
+    environment = os.environ | {"PYTHONPATH": str(folder), "ADJOIN_DEVICE": ""}
+    return lambda *args: subprocess.check_output([sys.executable, *args], env=environment, text=True)
+
+
+def test_a_broken_plugin_fails_only_those_who_ask_for_it(python):
+    code = f"""
+import sys, adjoin as aj
+print(aj.ones(3).sum().item(), [name for name in {[*BROKEN]} if name in sys.modules])
+print(aj.ones(3, device="auto").sum().item(), *aj.devices())
+for name in {[*BROKEN]}:
+    try:
+        aj.device(name)
+    except aj.DeviceError as error:
+        print(error)
+"""
+    default, survey, *errors = python("-c", code).splitlines()
+    assert default == "3.0 []"
+    assert {"3.0", "cpu", "abacus"} <= set(survey.split()) and not {*BROKEN, "meta"} & set(survey.split())
+    for (name, (_, reason)), error in zip(BROKEN.items(), errors, strict=True):
+        assert error.startswith(f"device '{name}' cannot be used") and reason in error
+
+
+def test_the_devices_command(python):
+    sections = [" ".join(text.split()) for text in python("-m", "adjoin", "devices").split("\n\n")[1:]]
+    found = dict(section.split(": ", 1) for section in sections)
+    assert found["abacus"].startswith("ready package abacus-plugin 2.0 hardware beads dtypes bool int8")
+    assert found["abacus"].endswith("float64 fast paths matmul")
+    assert found["cpu"].startswith("ready, the default")
+    for name, (_, reason) in BROKEN.items():
+        assert found[name].startswith("unusable") and reason in found[name]
+    assert "webgpu" in found  # with the command that installs it, if it is missing
