@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from adjoin.testing.table import ROWS
+
 SMALL = [
     "mlp:batch=8:widths=(20,16,10)",
     "lstm:batch=2:seq=4:dim=8:vocab=11",
@@ -45,3 +47,10 @@ def test_compare_gives_the_ratio_of_the_times(script):
     assert line["speedups"]["adjoin-compile"]["torch-eager"] == round(
         ms["torch-eager"] / ms["adjoin-compile"], 2
     )
+
+
+def test_the_sweep_agrees_with_pytorch_on_every_op(script):
+    options = ["--json", "--sizes", "tiny", "--modes", "eager", "--rounds", "1", "--budget", "0"]
+    names = {json.loads(line)["name"].split()[0] for line in script("sweep.py", *options)}
+    assert {row.name for row in ROWS} - names == {"lstm", "gru", "rnn"}
+    assert {"LSTM", "GRU", "RNN", "save", "DataLoader"} <= names
