@@ -64,6 +64,13 @@ def tests_cuda(session):
     session.run(*PYTEST, f"--device={'cuda' if GPU else 'nvrtc'}", "--ignore=tests/cpu", *session.posargs)
 
 
+@nox.session(name="tests-onnx")
+def tests_onnx(session):
+    """Run the tests of adjoin-onnx."""
+    install(session, "--editable=./packages/adjoin-onnx", *groups("test"))
+    session.run(*PYTEST, "tests/onnx", "tests/test_docs.py::test_the_code_runs[onnx.md]", *session.posargs)
+
+
 @nox.session
 def lint(session):
     """Check the style and format of everything."""

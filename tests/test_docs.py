@@ -18,6 +18,8 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = tmp_path / "page.py"
     script.write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
+    for package in re.findall(r"^import (adjoin_\w+)", script.read_text("utf-8"), re.MULTILINE):
+        pytest.importorskip(package)
     runpy.run_path(str(script))
 
 

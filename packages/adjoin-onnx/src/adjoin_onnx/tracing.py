@@ -1,0 +1,107 @@
+"""Tracing a model at enough sizes to tell how it depends on its free axes."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from adjoin.core import nest
+from adjoin.core.graph import TraceError
+from adjoin.core.value import Spec
+from adjoin.jit.recording import Recording, record
+from adjoin_onnx.sizes import ExportError
+
+Sizes = Mapping[str, int]
+Trace = tuple[Sizes, Recording]
+
+FAR = 1031
+"""A size that is well past the usual bounds, such as that of `x[:512]`."""
+
+
+class Prober:
+    """Traces one call, with other sizes along the free axes of its inputs."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        structure: nest.Structure,
+        specs: Sequence[Spec],
+        axes: Sequence[Mapping[int, str]],
+    ) -> None:
+        self.function, self.structure, self.specs, self.axes = function, structure, specs, axes
+        self.example = {name: spec.shape[i] for spec, free in zip(specs, axes) for i, name in free.items()}
+        self._traced: dict[tuple[int, ...], Recording] = {}
+        self._failure: Exception | None = None
+        self.at(self.example)  # the model's own errors are for its caller to see
+        self.pairs = {name: self._pair(name) for name in self.example}
+
+    def at(self, sizes: Sizes) -> Trace:
+        if (key := tuple(sizes.values())) not in self._traced:
+            specs = [
+                Spec(
+                    tuple(sizes[free[i]] if i in free else n for i, n in enumerate(x.shape)),
+                    x.dtype,
+                    x.device,
+                )
+                for x, free in zip(self.specs, self.axes)
+            ]
+            try:
+                self._traced[key] = record(self.function, self.structure, specs)
+            except TraceError as error:
+                raise ExportError(
+                    f"export: the model must be one that aj.compile can trace: {error}"
+                ) from error
+        return sizes, self._traced[key]
+
+    def _accepted(self, candidates: Iterable[Sizes], count: int) -> list[Trace]:
+        """The first `count` of the sizes that the model does not refuse."""
+        found = []
+        for sizes in candidates:
+            try:
+                found.append(self.at(sizes))
+            except Exception as error:  # a model may refuse a size with any error
+                self._failure = error
+            if len(found) == count:
+                break
+        return found
+
+    def _not_free(self, name: str) -> ExportError:
+        return ExportError(
+            f"export: the axis {name!r} is not free, since other sizes than {self.example[name]} fail: "
+            f"{self._failure}; leave it out of dynamic_axes, or name it on every input that has it"
+        )
+
+    def _pair(self, name: str) -> list[int]:
+        own = self.example[name]
+        near = [size for size in (own, own + 1, own - 1, own + 2, own + 3) if size > 1]
+        found = self._accepted(({**self.example, name: size} for size in near), 2)
+        if len(found) < 2:
+            raise self._not_free(name) from self._failure
+        return [sizes[name] for sizes, _ in found]
+
+    def grid(self) -> list[Trace]:
+        """All combinations of two sizes for each axis, near the example's."""
+        corners = [dict(zip(self.pairs, sizes)) for sizes in itertools.product(*self.pairs.values())]
+        found = self._accepted(corners, len(corners))
+        if len(found) < len(corners):
+            raise self._not_free(" or ".join(self.pairs)) from self._failure
+        return found
+
+    def checks(self) -> list[Trace]:
+        """For each axis, a third size that is as large as the model takes, and the size 1."""
+        base = {name: pair[0] for name, pair in self.pairs.items()}
+        found = []
+        for name, pair in self.pairs.items():
+            far = max(FAR, 2 * max(pair) + 1)
+            sizes = [*(far >> i for i in range(far.bit_length()) if far >> i > max(pair)), max(pair) + 1]
+            third = self._accepted(({**base, name: n} for n in (*sizes, min(pair) - 1) if n > 0), 1)
+            if not third:
+                raise ExportError(f"export: the axis {name!r} is not free: it takes only the sizes {pair}")
+            found += third + self._accepted([{**base, name: 1}], 1)
+        found.append(self.at(self.example))
+        # Where a tensor has become empty, as `x[1:]` does at 1, the trace no longer shows its bounds.
+        usual = _empties(self.at(base)[1])
+        return [trace for trace in found if _empties(trace[1]) == usual]
+
+
+def _empties(recording: Recording) -> int:
+    return sum(not value.spec.size for node in recording.nodes for value in node.outputs)
