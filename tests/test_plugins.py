@@ -47,14 +47,25 @@ BROKEN = {
     "unplugged": (WORKING + "def __init__(self, index): raise RuntimeError('plug it in')", "plug it in"),
     "twice": (WORKING + "pass", "each offer it; keep only one"),
 }
+SLOPPY = """
+import numpy as np
+from adjoin.backend import dtypes, evaluator
+from adjoin.testing.reference import ReferenceBackend
+evaluator._FUNCTIONS["sqrt"] = lambda x: np.sqrt(x) * 1.01
+class Backend(ReferenceBackend):
+    def supports(self, op, dtype):
+        return op != "fmod"
+    dtypes = ReferenceBackend.dtypes - {dtypes.float64}
+"""
 
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):
-    """Runs Python where the broken plug-ins are installed, and one that works."""
+    """Runs Python where the broken plug-ins are installed, one that works, and one that is sloppy."""
     folder = tmp_path_factory.mktemp("plugins")
     working = WORKING + "hardware = 'beads'; claims = frozenset({'matmul'}); speed = 1"
     sources = {name: source for name, (source, _) in BROKEN.items()} | {"abacus": working, "meta": working}
+    sources["sloppy"] = SLOPPY
     for package, name in [*zip(sources, sources), ("rival", "twice")]:
         (folder / f"{package}.py").write_text(sources[name])
         (info := folder / f"{package}_plugin-2.0.dist-info").mkdir()
@@ -91,3 +102,18 @@ def test_the_devices_command(python):
     for name, (_, reason) in BROKEN.items():
         assert found[name].startswith("unusable") and reason in found[name]
     assert "webgpu" in found  # with the command that installs it, if it is missing
+
+
+def test_the_conformance_command_reports_op_by_op(python):
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        python(
+            "-m", "adjoin", "conformance", "sloppy", "sqrt", "exp", "remainder", "nan_propagates", "--quick"
+        )
+    rows = [line.split(maxsplit=4) for line in failure.value.output.splitlines()]
+    found = {row[3]: row for row in rows if len(row) > 3}
+    assert int(found["exp"][0]) > 5 and found["exp"][1] == "." and found["exp"][4] == "(no float64)"
+    assert int(found["sqrt"][1]) > 5 and "Not equal to tolerance" in failure.value.output
+    assert found["remainder"][1] == "." and "fmod on float32" in found["remainder"][4]
+    assert found["nan_propagates"][:3] == ["2", ".", "."]
+    assert failure.value.returncode == 1 and failure.value.output.endswith("add -v: sqrt\n")
+    assert python("-m", "adjoin", "conformance", "sloppy", "tanh").splitlines()[-1].count(", 0 failed, ") == 1

@@ -23,9 +23,10 @@ from adjoin.core.dtypes import (
     uint32,
     uint64,
 )
+from adjoin.core.errors import UnsupportedError
 from adjoin.core.gradients import Gradients, grad, value_and_grad
 from adjoin.core.graph import TraceError
-from adjoin.core.modes import allow_tf32, autocast, no_grad
+from adjoin.core.modes import allow_host_fallback, allow_tf32, autocast, no_grad
 from adjoin.core.tensor import Tensor
 from adjoin.files.reading import load
 from adjoin.files.writing import save
@@ -169,8 +170,9 @@ def __array_namespace_info__() -> NamespaceInfo:
 newaxis = None
 
 __all__ = [
-    "DType", "Device", "DeviceError", "Gradients", "Tensor", "TraceError", "abs", "acos", "acosh", "add",
-    "all", "allow_tf32", "any", "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh",
+    "DType", "Device", "DeviceError", "Gradients", "Tensor", "TraceError", "UnsupportedError", "abs",
+    "acos", "acosh", "add", "all", "allow_host_fallback",
+    "allow_tf32", "any", "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh",
     "astype", "atan", "atan2", "atanh", "autocast", "bfloat16", "bitwise_and", "bitwise_invert",
     "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays",
     "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "checkpoint", "clip", "compile", "concat",

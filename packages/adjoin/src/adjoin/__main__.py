@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from adjoin import DeviceError
-from adjoin.commands import devices
+from adjoin.commands import conformance, devices
 
-_COMMANDS = {"devices": devices}
+_COMMANDS = {"devices": devices, "conformance": conformance}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

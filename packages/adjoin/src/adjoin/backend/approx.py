@@ -9,62 +9,10 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from adjoin.backend.expr import Expr, call, cast, const
+from adjoin.backend.expr import Expr
+from adjoin.backend.term import Term
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
-
-
-class _Term:
-    """An expression with Python's operators. Numbers take its dtype."""
-
-    def __init__(self, expr: Expr) -> None:
-        self.expr, self.dtype = expr, expr.dtype
-
-    def like(self, value: "_Operand") -> "_Term":
-        return value if isinstance(value, _Term) else _Term(const(value, self.dtype))
-
-    def op(self, name: str, *others: "_Operand") -> "_Term":
-        return _Term(call(name, self.expr, *(self.like(other).expr for other in others)))
-
-    def to(self, dtype: DType) -> "_Term":
-        return _Term(cast(self.expr, dtype))
-
-    def view(self, dtype: DType) -> "_Term":
-        return _Term(Expr("bitcast", dtype, (self.expr,)))
-
-    def unless(self, condition: "_Term", value: "_Operand") -> "_Term":
-        """`value` where `condition` holds, and this term elsewhere."""
-        return _Term(call("where", condition.expr, self.like(value).expr, self.expr))
-
-    def __add__(self, other: "_Operand") -> "_Term":
-        return self.op("add", other)
-
-    def __sub__(self, other: "_Operand") -> "_Term":
-        return self.op("sub", other)
-
-    def __mul__(self, other: "_Operand") -> "_Term":
-        return self.op("mul", other)
-
-    def __truediv__(self, other: "_Operand") -> "_Term":
-        return self.op("div", other)
-
-    def __lt__(self, other: "_Operand") -> "_Term":
-        return self.op("lt", other)
-
-    def __gt__(self, other: "_Operand") -> "_Term":
-        return self.like(other) < self
-
-    def __and__(self, other: "_Term") -> "_Term":
-        return self.op("and", other)
-
-    def __or__(self, other: "_Term") -> "_Term":
-        return self.op("or", other)
-
-    def __abs__(self) -> "_Term":
-        return self.op("abs")
-
-
-_Operand = _Term | float
 
 
 class _Format(NamedTuple):
@@ -101,14 +49,14 @@ _ATAN = (
 )  # fmt: skip
 
 
-def _polynomial(x: _Term, coefficients: Sequence[float]) -> _Term:
+def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + coefficient
     return total
 
 
-def _split_exp(x: _Term, offset: int) -> tuple[_Term, _Term]:
+def _split_exp(x: Term, offset: int) -> tuple[Term, Term]:
     """`r` and `k` with `x = r + n * ln(2)`, where the low bits of the integer `k` hold `n + offset`."""
     form = _FORMATS[x.dtype]
     rounder = 1.5 * 2**form.fraction_bits + offset  # so large that adding it rounds to an integer
@@ -117,7 +65,7 @@ def _split_exp(x: _Term, offset: int) -> tuple[_Term, _Term]:
     return n * -form.ln2[1] + (n * -form.ln2[0] + x), shifted.view(form.integer)
 
 
-def _exp(x: _Term) -> _Term:
+def _exp(x: Term) -> Term:
     form = _FORMATS[x.dtype]
     vanishes = x < form.exp_range[0]  # kept out of the products: underflow is slow on some processors
     r, k = _split_exp(x.op("min", form.exp_range[1]).unless(vanishes, 0), 2 * form.bias)
@@ -128,7 +76,7 @@ def _exp(x: _Term) -> _Term:
     return result.unless(vanishes, 0)
 
 
-def _moderate_expm1(x: _Term) -> _Term:
+def _moderate_expm1(x: Term) -> Term:
     """For `|x|` up to 80."""
     form = _FORMATS[x.dtype]
     r, k = _split_exp(x, form.bias)
@@ -136,16 +84,16 @@ def _moderate_expm1(x: _Term) -> _Term:
     return scale * (r * r * _polynomial(r, form.exp_series) + r) + (scale - 1)
 
 
-def _expm1(x: _Term) -> _Term:
+def _expm1(x: Term) -> Term:
     return _moderate_expm1(x).unless(abs(x) > 40, _exp(x) - 1).op("copysign", x)
 
 
-def _tanh(x: _Term) -> _Term:
+def _tanh(x: Term) -> Term:
     t = _moderate_expm1(abs(x).op("min", 20) * 2)
     return (t / (t + 2)).op("copysign", x)
 
 
-def _split_log(x: _Term) -> tuple[_Term, _Term]:
+def _split_log(x: Term) -> tuple[Term, Term]:
     """`n` and `log(m)` with `x = m * 2**n` and `m` near 1. Special values pass through `log(m)`."""
     form = _FORMATS[x.dtype]
     denormal = x < 2.0 ** (1 - form.bias)
@@ -161,29 +109,29 @@ def _split_log(x: _Term) -> tuple[_Term, _Term]:
     return n.unless(denormal, n - form.fraction_bits), special.unless((x > 0) & (x < math.inf), log)
 
 
-def _log(x: _Term) -> _Term:
+def _log(x: Term) -> Term:
     (n, rest), (high, low) = _split_log(x), _FORMATS[x.dtype].ln2
     return n * high + (n * low + rest)
 
 
-def _log2(x: _Term) -> _Term:
+def _log2(x: Term) -> Term:
     n, rest = _split_log(x)
     return rest * math.log2(math.e) + n
 
 
-def _log1p(x: _Term) -> _Term:
+def _log1p(x: Term) -> Term:
     u = x + 1
     log = _log(u)
     rounding = (x - (u - 1)) / u
     return log.unless(abs(log) < math.inf, log + rounding).op("copysign", x)
 
 
-def _erf(x: _Term) -> _Term:
+def _erf(x: Term) -> Term:
     far = x.like(1) - _exp(_polynomial(abs(x).op("min", 4) - 1, _ERF_FAR))
     return far.op("copysign", x).unless(abs(x) < 1, x * _polynomial(x * x, _ERF_NEAR) + x)
 
 
-def _atan2(y: _Term, x: _Term) -> _Term:
+def _atan2(y: Term, x: Term) -> Term:
     small, large = abs(y).op("min", abs(x)), abs(y).op("max", abs(x))
     t = (small / large).unless(small.op("eq", large), 1).unless(large.op("eq", 0), 0)
     angle = t * t * t * _polynomial(t * t, _ATAN) + t
@@ -191,7 +139,7 @@ def _atan2(y: _Term, x: _Term) -> _Term:
     return angle.unless(x.like(1).op("copysign", x) < 0, y.like(math.pi) - angle).op("copysign", y)
 
 
-def _other_leg(x: _Term) -> _Term:
+def _other_leg(x: Term) -> Term:
     return ((x.like(1) - x) * (x + 1)).op("sqrt")
 
 
@@ -208,7 +156,7 @@ def _inverse_pi_pieces() -> list[float]:
     return [math.ldexp(bits >> (196 - end) & (2**28 - 1), -end) for end in range(28, 197, 28)]
 
 
-def _sine(x: _Term, phase: float) -> _Term:
+def _sine(x: Term, phase: float) -> Term:
     """`sin(x + phase * pi)`. Whole periods are dropped exactly, so it holds for any `x`."""
     turns = x.like(phase)
     for piece in _inverse_pi_pieces():
@@ -220,52 +168,52 @@ def _sine(x: _Term, phase: float) -> _Term:
     return sine.unless(_is_odd(whole), sine.op("neg"))
 
 
-def _is_odd(x: _Term) -> _Term:
+def _is_odd(x: Term) -> Term:
     half = x * 0.5
     return (half - half.op("floor")).op("eq", 0.5)
 
 
-def _sin(x: _Term) -> _Term:
+def _sin(x: Term) -> Term:
     return _sine(x, 0).unless(x.op("eq", 0), x)
 
 
-def _pow(x: _Term, y: _Term) -> _Term:
+def _pow(x: Term, y: Term) -> Term:
     size = _exp(y * _log(abs(x))).unless(abs(x).op("eq", 1) & y.op("eq", y), 1)
     result = size.unless(_is_odd(y), size.op("copysign", x))
     undefined = (x < 0) & (x > -math.inf) & (y.op("floor") < y)
     return result.unless(undefined, math.nan).unless(y.op("eq", 0) | x.op("eq", 1), 1)
 
 
-def _sinh(x: _Term) -> _Term:
+def _sinh(x: Term) -> Term:
     t = _expm1(abs(x).op("min", 100))
     return ((t + t / (t + 1)) * 0.5).op("copysign", x)
 
 
-def _cosh(x: _Term) -> _Term:
+def _cosh(x: Term) -> Term:
     t = _exp(abs(x))
     return (t + x.like(1) / t) * 0.5
 
 
-def _hypot(x: _Term, y: _Term) -> _Term:
+def _hypot(x: Term, y: Term) -> Term:
     return (x * x + y * y).op("sqrt").unless(abs(x).op("eq", math.inf) | abs(y).op("eq", math.inf), math.inf)
 
 
-def _asinh(x: _Term) -> _Term:
+def _asinh(x: Term) -> Term:
     size = _log1p(abs(x) + x * x / ((x * x + 1).op("sqrt") + 1))
     return size.op("copysign", x).unless(abs(x).op("eq", math.inf), x)
 
 
-_DIRECT: dict[str, Callable[[_Term], _Term]] = {
+_DIRECT: dict[str, Callable[[Term], Term]] = {
     "exp": _exp, "expm1": _expm1, "tanh": _tanh, "log": _log, "log2": _log2, "log1p": _log1p,
 }  # fmt: skip
-_FITTED: dict[str, Callable[..., _Term]] = {
+_FITTED: dict[str, Callable[..., Term]] = {
     "erf": _erf,
     "atan2": _atan2,
     "atan": lambda x: _atan2(x, x.like(1)),
     "asin": lambda x: _atan2(x, _other_leg(x)),
     "acos": lambda x: _atan2(_other_leg(x), x),
 }
-_WIDENED: dict[str, Callable[..., _Term]] = {
+_WIDENED: dict[str, Callable[..., Term]] = {
     "sin": _sin,
     "cos": lambda x: _sine(x, 0.5),
     "tan": lambda x: _sin(x) / _sine(x, 0.5),
@@ -287,9 +235,9 @@ def approximate(node: Expr) -> Expr | None:
     `_WIDENED`). For float64 it is `exp`, `expm1`, `tanh`, `log`, `log2` and `log1p`.
     """
     if node.op in _DIRECT:
-        return _DIRECT[node.op](_Term(node.args[0])).expr
+        return _DIRECT[node.op](Term(node.args[0])).expr
     if node.dtype is dtypes.float32 and node.op in _FITTED:
-        return _FITTED[node.op](*map(_Term, node.args)).expr
+        return _FITTED[node.op](*map(Term, node.args)).expr
     if node.dtype is dtypes.float32 and node.op in _WIDENED:
-        return _WIDENED[node.op](*(_Term(arg).to(dtypes.float64) for arg in node.args)).to(node.dtype).expr
+        return _WIDENED[node.op](*(Term(arg).to(dtypes.float64) for arg in node.args)).to(node.dtype).expr
     return None

@@ -49,7 +49,7 @@ class Backend(ABC):
     hardware: str = ""
     """What it runs on, for people."""
     dtypes: frozenset[DType] = frozenset(ALL)
-    """What its tensors may hold. Core itself needs bool, int64 and float32."""
+    """What its tensors may hold. Core itself needs bool, int32, int64 and float32."""
     claims: frozenset[str] = frozenset()
     """The ops that `claim` has fast paths for, for `python -m adjoin devices` to list."""
     speed: int = 0
@@ -97,6 +97,14 @@ class Backend(ABC):
         slots, in order. Nothing may run before it is called. A generic program may be run by several
         threads at once; any other by one at a time.
         """
+
+    def supports(self, op: str, dtype: DType) -> bool:
+        """Whether `link` can run an op of `Expr`, or "scatter", on `dtype`. The answer never changes.
+
+        Core writes what is missing in terms of the rest, and where it cannot, raises or uses the host. It
+        also asks about dtypes that are not in `dtypes`, since kernels use some inside, such as uint64.
+        """
+        return dtype in self.dtypes
 
     def claim(
         self, op: str, inputs: Sequence[Operand], outputs: Sequence[Operand], attrs: Mapping[str, Any]

@@ -27,6 +27,7 @@ from adjoin.core.device import Device
 from adjoin.core.dtypes import DType, uint8
 from adjoin.core.graph import Attrs, Interpreter
 from adjoin.core.value import Shape, Spec, Value, dense_strides
+from adjoin.partial import stepwise
 
 if TYPE_CHECKING:
     from adjoin.core.op import Op
@@ -121,7 +122,9 @@ class Builder(Interpreter):
         inner = [axis for axis in order if axis in axes]
         target = self.empty(shape, dtype, dense_strides(shape, order))
         if length <= (1 if product else UNROLLED):
-            return self._unroll(kind, operands, inner, target)
+            return self.unroll(kind, operands, inner, target)
+        if stepwise.lacks(self, kind, spec.dtype):
+            return stepwise.reduce(self, kind, operands, inner)
         if split and (cut := choose_cut(spec, inner, product)):
             return self._reduce_in_parts(kind, operands, inner, cut)
         for operand in operands:
@@ -138,7 +141,8 @@ class Builder(Interpreter):
         )
         return target
 
-    def _unroll(self, kind: str, operands: Sequence[Value], inner: Sequence[int], target: Value) -> Value:
+    def unroll(self, kind: str, operands: Sequence[Value], inner: Sequence[int], target: Value) -> Value:
+        """A reduction over the axes `inner`, written out term by term."""
         spec = operands[0].spec
         length = spec.size // target.spec.size
 
@@ -232,6 +236,8 @@ class Builder(Interpreter):
         """The IR's `Scatter`, on operands of its shapes."""
         if not source.spec.size or not target.spec.size:
             return target
+        if stepwise.lacks(self, "scatter", target.spec.dtype):
+            return stepwise.scatter(self, target, index, source, accumulate)
         batch, rows, width = target.spec.shape
         work = Scatter(target.spec.dtype, batch, rows, index.spec.shape[1], width, accumulate)
         result = self.revision(target, dense_strides(target.spec.shape))

@@ -16,6 +16,7 @@ from adjoin.compiler.stages import Array, covers
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph, Node
 from adjoin.core.value import Spec, Storage, Value
+from adjoin.partial.linking import link
 
 Launch = Callable[[Sequence[Value]], Sequence[Value]]
 
@@ -158,7 +159,7 @@ def launcher(plan: Plan) -> Launch:
     if not plan.program.steps and not plan.fresh:
         return lambda values: plan.values(values, ())
     allocate, sizes = plan.device.backend.allocate, plan.program.sizes[plan.inputs :]
-    run = plan.device.backend.link(plan.program, {}) if plan.program.steps else lambda buffers: None
+    run = link(plan.device, plan.program, {}) if plan.program.steps else lambda buffers: None
     return lambda values: plan.values(values, run_with_new(run, allocate, values, sizes))
 
 

@@ -8,9 +8,10 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import adjoin as aj
-from adjoin.backend import Backend, Buffer, Memory, Program, Run
+from adjoin.backend import Backend, Buffer, DType, Memory, Program, Run
 from adjoin.core import plugins
 from adjoin.core.errors import DeviceError as DeviceError
+from adjoin.core.errors import UnsupportedError
 from adjoin.core.modes import modes
 
 if TYPE_CHECKING:
@@ -23,6 +24,13 @@ def mixed_devices(op: str, operands: "Iterable[Spec]") -> DeviceError:
     described = ", ".join(f"{spec} on {spec.device}" for spec in operands)
     return DeviceError(
         f"{op}: the operands are on different devices: {described}; move them to one with .to(device)"
+    )
+
+
+def unsupported(op: str, device: "Device", lack: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{op}: device {device} {lack}; use another dtype or device, or let the host run it inside "
+        "`with aj.allow_host_fallback():`"
     )
 
 
@@ -53,6 +61,10 @@ class Device:
 
     def __exit__(self, *error: object) -> None:
         modes.devices = modes.devices[:-1]
+
+    def require(self, op: str, dtype: DType) -> None:
+        if dtype not in self.backend.dtypes and modes.host_runs is None:
+            raise unsupported(op, self, f"has no {dtype}")
 
     def synchronize(self) -> None:
         """Waits until all work given to the device is done."""

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,8 @@ class Modes(threading.local):
     devices: tuple["Device", ...] = ()
     tracer: "Interpreter | None" = None
     profile: "Profile | None" = None
+    host_runs: Counter[str] | None = None
+    """Set inside `aj.allow_host_fallback`."""
     inside_grad = False
     """Whether `aj.grad` is running a function, whose backward pass may be differentiated in turn."""
     recomputed: Any = None
@@ -95,3 +98,18 @@ def allow_tf32() -> Iterator[None]:
     """Lets a device round the operands of float32 products to 10 bits of mantissa, where that is faster."""
     with using(tf32=True):
         yield
+
+
+@contextmanager
+def allow_host_fallback() -> Iterator[Counter[str]]:
+    """Lets NumPy run, slowly, the kernels that a device cannot, in place of an `UnsupportedError`.
+
+    `with aj.allow_host_fallback() as runs:` counts them, by the ops in each kernel.
+    """
+    outer, runs = modes.host_runs, Counter[str]()
+    try:
+        with using(host_runs=runs):
+            yield runs
+    finally:
+        if outer is not None:
+            outer.update(runs)

@@ -118,6 +118,8 @@ class Op:
     def _prepare(self, values: Sequence[Value], attrs: Attrs, updated: int = 0) -> tuple[Launch, "Signature"]:
         specs = [value.spec for value in values]
         signature = self.signature([spec.plain() for spec in specs], attrs)
+        for spec in signature.outputs:
+            spec.device.require(self.label(attrs), spec.dtype)
         return self.launcher(signature, specs, updated), signature
 
     def launcher(self, signature: "Signature", specs: Sequence[Spec], updated: int) -> Launch:
@@ -240,8 +242,6 @@ class Signature:
         for spec in self.outputs:
             if spec.size > 2**60:  # so that every position in bytes fits 64 bits
                 raise ValueError(f"{op.label(attrs)}: {spec} would have more than 2**60 elements")
-            if spec.dtype not in spec.device.backend.dtypes:
-                raise TypeError(f"{op.label(attrs)}: device {spec.device} has no {spec.dtype}")
         self.floats = [i for i, spec in enumerate(self.outputs) if spec.dtype.is_float]
         """The outputs that can have gradients."""
         self._saves: dict[tuple[bool, ...], Sequence[int]] = {}

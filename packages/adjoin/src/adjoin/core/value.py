@@ -181,8 +181,7 @@ class Value:
 
 def upload(data: NDArray[Any], dtype: DType, device: Device) -> Value:
     """A copy of `data` on `device`."""
-    if dtype not in device.backend.dtypes:
-        raise TypeError(f"device {device} has no {dtype}")
+    device.require("asarray", dtype)
     data = np.asarray(data, dtype.numpy, order="C")
     with unwatched():
         buffer = device.backend.allocate(data.nbytes)

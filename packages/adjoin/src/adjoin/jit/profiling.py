@@ -6,8 +6,10 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
-from adjoin.backend import Backend, Buffer, External, Kernel, Program, Work
+from adjoin.backend import Buffer, External, Kernel, Program, Work
+from adjoin.core.device import Device
 from adjoin.core.modes import using
+from adjoin.partial.linking import link
 
 
 def describe(work: Work) -> str:
@@ -34,18 +36,18 @@ class Profile:
         self.kernels: dict[str, Timing] = {}
 
     def run(
-        self, backend: Backend, program: Program, fixed: Mapping[int, Buffer], given: Sequence[Buffer]
+        self, device: Device, program: Program, fixed: Mapping[int, Buffer], given: Sequence[Buffer]
     ) -> None:
         """Runs `program` one step at a time."""
         rest = iter(given)
         slots = {slot: fixed[slot] if slot in fixed else next(rest) for slot in range(len(program.sizes))}
         # All are linked first, so that a failure leaves the state as it was.
-        runs = [backend.link(replace(program, steps=(replace(s, after=()),)), slots) for s in program.steps]
-        backend.synchronize()
+        runs = [link(device, replace(program, steps=(replace(s, after=()),)), slots) for s in program.steps]
+        device.synchronize()
         for step, run in zip(program.steps, runs):
             start = time.perf_counter()
             run(())
-            backend.synchronize()
+            device.synchronize()
             seconds = time.perf_counter() - start
             name = f"{describe(step.work)}: {step.label}"
             calls, before = self.kernels.get(name, (0, 0.0))

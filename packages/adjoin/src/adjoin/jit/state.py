@@ -10,29 +10,28 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
-from adjoin.backend import Buffer, Run
+from adjoin.backend import Buffer, DType, Run
 from adjoin.compiler.plan import Plan, compile_graph, run_with_new
-from adjoin.core import dtypes
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph
 from adjoin.core.modes import modes, untraced
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Spec, Storage, Value
 from adjoin.ops.views import contiguous, duplicate
+from adjoin.partial.linking import link
 
 
-def copy_bytes(device: Device, target: Buffer, source: Buffer, size: int) -> None:
+def copy_bytes(device: Device, target: Buffer, source: Buffer, size: int, dtype: DType) -> None:
     if size:
-        _copier(device, size)([target, source])
+        _copier(device, size, dtype)([target, source])
 
 
 @lru_cache(1024)
-def _copier(device: Device, size: int) -> Run:
-    dtype = dtypes.uint8 if size % 4 else dtypes.int32
+def _copier(device: Device, size: int, dtype: DType) -> Run:
     spec = Spec((size // dtype.itemsize,), dtype, device)
     target, source = Value(spec, None), Value(spec, None)
     plan = compile_graph(Graph([target, source], [], [source]), [spec, spec], device, [0], generic=True)
-    return device.backend.link(plan.program, {})
+    return link(device, plan.program, {})
 
 
 def laid_out(value: Value, spec: Spec) -> Value:
@@ -55,7 +54,7 @@ class Home:
     """A buffer that programs are linked to, and the storage that lives in it now."""
 
     def __init__(self, storage: Storage, tensor: Tensor) -> None:
-        self.buffer = storage.buffer
+        self.buffer, self.dtype = storage.buffer, tensor.dtype
         self.tenant = weakref.ref(tensor)
         """The tensor that it is for. Copies that share the storage for now need homes of their own."""
         self.occupant: Callable[[], Storage | None] = weakref.ref(storage)
@@ -77,7 +76,7 @@ class Home:
         """Moves the storage that lives here, if one does, to a copy."""
         if occupant := self.occupant():
             elsewhere = device.backend.allocate(occupant.size)
-            copy_bytes(device, elsewhere, self.buffer, occupant.size)
+            copy_bytes(device, elsewhere, self.buffer, occupant.size, self.dtype)
             occupant.buffer, occupant.home, self.occupant = elsewhere, None, lambda: None
 
     def admit(self, tensor: Tensor, spec: Spec, written: bool) -> Value:
@@ -90,7 +89,9 @@ class Home:
             return tensor._value
         self.vacate(spec.device)
         if not is_here:
-            copy_bytes(spec.device, self.buffer, laid_out(tensor._value, spec).buffer, spec.nbytes)
+            copy_bytes(
+                spec.device, self.buffer, laid_out(tensor._value, spec).buffer, spec.nbytes, spec.dtype
+            )
         value = Value(spec, Storage(self.buffer, spec.nbytes, self))
         self.occupant, self.tenant = weakref.ref(value.source), weakref.ref(tensor)
         if written or not tensor._value.is_shared:
@@ -137,9 +138,7 @@ class Executable:
         if plan.arena:
             self.arena.reserve(plan.arena)
             self.arena.users.add(self)
-        self.run = (
-            plan.device.backend.link(plan.program, self._fixed()) if plan.program.steps else lambda _: None
-        )
+        self.run = link(plan.device, plan.program, self._fixed()) if plan.program.steps else lambda _: None
         return self.run
 
     def _fixed(self) -> dict[int, Buffer]:
@@ -159,7 +158,7 @@ class Executable:
     def __call__(self, state: Sequence[Tensor], moving: Sequence[Value]) -> list[Value]:
         run = self.run or self.link()
         if profile := modes.profile:
-            run = partial(profile.run, self.plan.device.backend, self.plan.program, self._fixed())
+            run = partial(profile.run, self.plan.device, self.plan.program, self._fixed())
         admitted = None
         if not self._at_home(state):
             slots = zip(self.homes, state, self._slots)

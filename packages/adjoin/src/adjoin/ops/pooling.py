@@ -79,9 +79,8 @@ def _max_pool2d(x: Tensor, *, size: Pair, stride: Pair, padding: Pair) -> tuple[
         first = rows.reshape(-1, 1, 1, 1, 1) * size[1] + columns.reshape(-1, 1, 1)
         chosen = maximum(chosen, to_dtype(first, chosen.dtype))
     y = contiguous(to_dtype(best, x.dtype).squeeze(_WINDOW))
-    return channels_first(y), contiguous(
-        to_dtype(chosen, dtypes.uint8) if size[0] * size[1] < 256 else chosen
-    )
+    fits_a_byte = size[0] * size[1] < 256 and dtypes.uint8 in x.device.backend.dtypes
+    return channels_first(y), contiguous(to_dtype(chosen, dtypes.uint8) if fits_a_byte else chosen)
 
 
 @_max_pool2d.gradient

@@ -3,7 +3,7 @@
 `adjoin.testing.table` has a row for each op: samples, and what NumPy makes of them in float64. The tests
 made from it are the same on every device, and run from the installed package:
 
-    pytest -p adjoin.testing.plugin --pyargs adjoin.testing --device NAME
+    python -m adjoin conformance DEVICE
 """
 
 from adjoin.testing.gradients import gradcheck

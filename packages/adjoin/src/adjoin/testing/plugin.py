@@ -19,6 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     """Keeps the tests' kernels out of the user's cache. Workers and subprocesses inherit the setting."""
+    config.addinivalue_line("markers", "large: left out by `python -m adjoin conformance --quick`")
     if os.environ.get("ADJOIN_CACHE"):
         return
     if hasattr(config, "cache"):

@@ -295,6 +295,7 @@ def _host_has_free(size: int) -> bool:
     return known and os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") > size
 
 
+@pytest.mark.large
 def test_over_four_billion_elements(device: aj.Device) -> None:
     rows, classes = 90_000, 50_000
     if isinstance(device.backend, ReferenceBackend):
