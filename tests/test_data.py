@@ -176,3 +176,21 @@ def test_by_default_the_order_follows_the_seed_of_the_device(device):
         return labels(DataLoader(SOURCES["arrays"](), 10, shuffle=True))
 
     assert order(1) == order(1) != order(2)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, aj.asarray, list], ids=["array", "tensor", "list"])
+@pytest.mark.parametrize("length", [14, 15, 19])
+def test_shards_share_out_each_batch(kind, length):
+    data = {"x": kind(range(length)), "name": np.arange(length).astype(str)}
+    whole, *shards = (
+        list(DataLoader(data, 7, shuffle=True, seed=1, shard=shard))
+        for shard in [(0, 1), (0, 3), (1, 3), (2, 3)]
+    )
+    for i, shard in enumerate(shards):
+        assert [batch["x"].tolist() for batch in shard] == [batch["x"].tolist()[i::3] for batch in whole]
+        assert [list(batch["name"]) for batch in shard] == [list(batch["name"])[i::3] for batch in whole]
+
+
+def test_every_shard_needs_a_sample_of_a_full_batch():
+    with pytest.raises(ValueError, match="batches of 2 have no shard 0 of 3"):
+        list(DataLoader(np.arange(8), 2, shard=(0, 3)))

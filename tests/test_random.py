@@ -122,3 +122,14 @@ def test_attention_drops_weights(device):
     weights = scaled_dot_product_attention(q, q, identity, dropout_p=0.25)
     aj.device(device, seed=0)
     assert_close(weights, dropout(aj.full((6, 6), 1 / 6), 0.25).numpy())
+
+
+def test_streams_of_one_seed_or_state_differ(device, monkeypatch):
+    first = aj.random.uniform(4).tolist()
+    state, second = device.rng_state(), aj.random.uniform(4).tolist()
+    monkeypatch.setattr(device, "rng_stream", 3)
+    device.seed(0)
+    others = [aj.random.uniform(4).tolist() for _ in range(2)]
+    assert not {*first, *second} & {*others[0], *others[1]}
+    device.set_rng_state(state)
+    assert aj.random.uniform(4).tolist() == others[1]

@@ -32,6 +32,9 @@ class DataLoader:
     The order of an epoch depends only on its number and on `seed`, by default one that the device's
     generator draws. Each new iteration starts the next epoch, except that the first after `load_state_dict`
     goes on where the saved loader was.
+
+    With `shard=(i, n)`, it gives every `n`th sample of each batch, from the `i`th on. Of a short last batch,
+    that may be none. Loaders with one seed and each `i` share out the batches between them.
     """
 
     def __init__(
@@ -45,6 +48,7 @@ class DataLoader:
         collate_fn: Callable[[list[Any]], Any] = collate,
         num_workers: int = 0,
         device: Device | str | None = None,
+        shard: tuple[int, int] = (0, 1),
     ) -> None:
         if batch_size < 1 or num_workers < 0 or (seed or 0) < 0:
             raise ValueError("DataLoader: batch_size must be at least 1, and num_workers and seed at least 0")
@@ -54,7 +58,7 @@ class DataLoader:
         self.collate_fn, self.num_workers, self.device = collate_fn, num_workers, aj.device(device)
         if seed is None:
             seed = aj.random.randint(0, 2**62, device=self.device).item() if shuffle else 0
-        self.seed = seed
+        self.seed, self.shard = seed, shard
         self._columns = _columns_of(data)
         lengths = {len(column) for column in self._columns or [data]}
         if len(lengths) > 1:
@@ -78,19 +82,27 @@ class DataLoader:
         rng, size = np.random.default_rng([self.seed, epoch]), self.batch_size
         order = rng.permutation(self._length) if self.shuffle else np.arange(self._length)
         order = order[first * size : len(self) * size]
-        only_arrays = self._columns and all(isinstance(c, np.ndarray | Tensor) for c in self._columns)
-        batches = (
-            self._of_arrays(order) if only_arrays and self.collate_fn is collate else self._of_samples(order)
-        )
-        for taken, batch in enumerate(batches, first + 1):
+        for taken, batch in enumerate(self._share(order), first + 1):
             # Counted before it is handed out, so that a state saved after its step resumes at the next.
             self.epoch, self._taken = (epoch, taken) if taken < len(self) else (epoch + 1, 0)
             yield batch
 
-    def _of_arrays(self, order: Indices) -> Iterator[Any]:
+    def _share(self, order: Indices) -> Iterator[Any]:
+        """This shard's part of each batch."""
+        (index, count), size = self.shard, self.batch_size
+        if not 0 <= index < count <= size:
+            raise ValueError(f"DataLoader: batches of {size} have no shard {index} of {count}")
+        only_arrays = self._columns and all(isinstance(c, np.ndarray | Tensor) for c in self._columns)
+        batches = self._of_arrays if only_arrays and self.collate_fn is collate else self._of_samples
+        own = order if count == 1 else order[np.arange(len(order)) % size % count == index]
+        yield from batches(own, len(range(index, size, count)))
+        if 0 < len(order) % size <= index:  # any sample shows the shapes of an empty batch
+            yield from map(_emptied, batches(order[:1], 1))
+
+    def _of_arrays(self, order: Indices, size: int) -> Iterator[Any]:
         """Many batches are gathered and sent at once, so that each costs little more than a slice."""
         row = sum(column.dtype.itemsize * math.prod(column.shape[1:]) for column in self._columns)
-        rows = self.batch_size * min(max(1, _CHUNK_BYTES // max(1, row * self.batch_size)), _CHUNK_BATCHES)
+        rows = size * min(max(1, _CHUNK_BYTES // max(1, row * size)), _CHUNK_BATCHES)
 
         own = threading.local()
 
@@ -100,8 +112,8 @@ class DataLoader:
         # Threads would not help tensors, and could meet an error of the training thread's device.
         on_host = all(isinstance(column, np.ndarray) for column in self._columns)
         for length, chunks in _prefetched(gather, _parts(order, rows), _GATHERERS * on_host):
-            for start in range(0, length, self.batch_size):
-                count = min(self.batch_size, length - start)
+            for start in range(0, length, size):
+                count = min(size, length - start)
                 yield self._nested([_piece(chunk, start, count) for chunk in chunks])
 
     def _nested(self, pieces: list[Any]) -> Any:
@@ -114,11 +126,11 @@ class DataLoader:
             self._nested([column[index] for column in self._columns]) if self._columns else self.data[index]
         )
 
-    def _of_samples(self, order: Indices) -> Iterator[Any]:
+    def _of_samples(self, order: Indices, size: int) -> Iterator[Any]:
         def fetch(indices: Indices) -> Any:
             return self._to_device(self.collate_fn([self._sample(index) for index in indices.tolist()]))
 
-        return _prefetched(fetch, _parts(order, self.batch_size), self.num_workers)
+        return _prefetched(fetch, _parts(order, size), self.num_workers)
 
     def _to_device(self, value: Any) -> Any:
         if isinstance(value, Tensor):
@@ -159,6 +171,15 @@ def _columns_of(data: Any) -> list[Any]:
         return []
     # A pandas column would be indexed by its labels, and so fall out of step with the others.
     return [column.to_numpy() if hasattr(column, "iloc") else column for column in columns]
+
+
+def _emptied(batch: Any) -> Any:
+    """A batch like this one, of no samples."""
+    if isinstance(batch, tuple | Mapping):
+        return zip_nests(lambda values: _emptied(values[0]), [batch])
+    if isinstance(batch, list):  # of fields if they are tensors, and else of samples
+        return [_emptied(item) for item in batch if isinstance(item, Tensor)]
+    return _piece(batch, 0, 0) if getattr(batch, "ndim", 0) else batch
 
 
 def _parts(order: Indices, size: int) -> Iterator[Indices]:

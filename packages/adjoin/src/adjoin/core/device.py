@@ -45,6 +45,8 @@ class Device:
         self.generator: Tensor | None = None
         self.fault: Tensor | None = None
         self.lock = threading.RLock()
+        self.rng_stream = 0
+        """Which of a seed's sequences it draws, so that processes with one seed or saved state differ."""
 
     def __repr__(self) -> str:
         return self.name

@@ -19,10 +19,13 @@ from adjoin.core.op import Op
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Shape, upload
 from adjoin.ops.creation import iota
+from adjoin.ops.elementwise import where
 from adjoin.ops.kernel import builtin
 
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
 _KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_STREAM_LENGTH = 2**44
+"""The draws in each of a seed's sequences."""
 
 
 def _halves(x: Any) -> tuple[Any, Any]:
@@ -67,7 +70,8 @@ def generator(device: Device) -> Tensor:
 
 
 def _state(device: Device, seed: int) -> Tensor:
-    return Tensor(upload(np.array([seed % 2**64, 0], np.uint64).view(np.int64), dtypes.int64, device))
+    state = np.array([seed % 2**64, device.rng_stream * _STREAM_LENGTH], np.uint64)
+    return Tensor(upload(state.view(np.int64), dtypes.int64, device))
 
 
 def restart(device: Device, seed: int) -> None:
@@ -79,4 +83,6 @@ def restart(device: Device, seed: int) -> None:
 def restore(device: Device, state: Tensor) -> None:
     if not isinstance(state, Tensor) or (state.shape, state.dtype) != ((2,), dtypes.int64):
         raise TypeError("set_rng_state: expected a result of rng_state()")
-    generator(device)._become(state.to(device))
+    state = state.to(device)
+    moved = state % _STREAM_LENGTH + device.rng_stream * _STREAM_LENGTH
+    generator(device)._become(where(iota(size=2, device=device) == 1, moved, state))
