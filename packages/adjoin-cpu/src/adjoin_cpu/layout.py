@@ -1,26 +1,14 @@
 """Rearranging a kernel's axes and accesses, without changing what it computes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
-from adjoin.backend import Access, Expr, Kernel, Store, const, dtypes, rewrite
+from adjoin.backend import Access, Expr, Kernel, const, dtypes
 
 
 def accesses(kernel: Kernel) -> list[Access]:
     return [node.attr for node in kernel.nodes if node.op == "load"] + [s.access for s in kernel.stores]
-
-
-def rewritten(
-    kernel: Kernel, rule: Callable[[Expr], Expr | None], move: Callable[[Access], Access] = lambda a: a
-) -> Kernel:
-    """`kernel` with `move` applied to each access, and `rule` to each node that is not a load."""
-
-    def step(node: Expr) -> Expr | None:
-        return Expr("load", node.dtype, node.args, move(node.attr)) if node.op == "load" else rule(node)
-
-    values = rewrite((store.value for store in kernel.stores), step)
-    return replace(kernel, stores=tuple(Store(move(s.access), v) for s, v in zip(kernel.stores, values)))
 
 
 def runs(kernel: Kernel, axes: Sequence[int]) -> list[list[int]]:
@@ -58,7 +46,7 @@ def regrouped(kernel: Kernel, parallel: list[list[int]], reduced: list[list[int]
         )
 
     extents = tuple(math.prod(kernel.shape[axis] for axis in group) for group in groups)
-    moved = rewritten(kernel, rename, lambda a: a._replace(strides=tuple(a.strides[old] for old in renamed)))
+    moved = kernel.rewritten(rename, lambda a: a._replace(strides=tuple(a.strides[old] for old in renamed)))
     return replace(moved, parallel=extents[: len(parallel)], reduced=extents[len(parallel) :])
 
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
-from adjoin.backend import REDUCTIONS, Access, Expr, Kernel, call, cast, identity
+from adjoin.backend import REDUCTIONS, Access, Expr, Kernel, as_sum, identity
 from adjoin_cpu import vectors
 from adjoin_cpu.arithmetic import apply, from_memory, memory_type, register_type, to_memory
 from adjoin_cpu.ir import DOUBLE, I64, Value, Variable, round_up, times
 from adjoin_cpu.launch import SCRATCH_BYTES, STAGING_START, Box, KernelCode, Launch
-from adjoin_cpu.layout import accesses, merged, rewritten
+from adjoin_cpu.layout import accesses, merged
 from adjoin_cpu.packing import fill_evenly
 from adjoin_cpu.passes import Pass, factors, is_float_sum, passes
 from adjoin_cpu.point import Place, Point
@@ -26,13 +26,7 @@ _KEPT_BYTES = 129 << 10
 
 def as_loops(kernel: Kernel) -> Kernel:
     """`kernel` with as few axes as possible, and a `dot` written as a sum."""
-
-    def rule(node: Expr) -> Expr | None:
-        if node.op != "dot":
-            return None
-        return Expr("sum", node.dtype, (call("mul", *(cast(arg, node.dtype) for arg in node.args)),))
-
-    return merged(rewritten(kernel, rule))
+    return merged(kernel.rewritten(as_sum))
 
 
 def loops_launch(kernel: Kernel, plan: Schedule, target: Target, generic: bool) -> Launch:

@@ -1,12 +1,12 @@
 """Buffers, and a pool of freed ones: a fresh large block would page-fault on every first touch."""
 
+import contextlib
 import os
-from collections import defaultdict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from adjoin.backend import Memory
+from adjoin.backend import Pool
 from adjoin_cpu.target import CACHE_LINE
 
 Block = tuple[int, NDArray[np.uint8], int]
@@ -44,59 +44,31 @@ class View(Buffer):
 
 
 class _Allocation(Buffer):
-    __slots__ = ("allocator", "block", "size")
+    __slots__ = ("allocator", "lease", "size")
     allocator: "Allocator"
-    block: Block
+    lease: tuple[Block, int]
     size: int
 
     def __del__(self) -> None:
-        allocator, capacity = self.allocator, self.block[2]
-        allocator.used -= self.size
-        if allocator.cached + capacity > allocator.cache_limit:
-            if capacity > allocator.cache_limit:
-                return
-            allocator.empty_cache()  # sizes that are no longer asked for must not crowd out new ones
-        allocator.cached += capacity
-        allocator.free[capacity].append(self.block)
+        self.allocator.release(self.lease, self.size)
 
 
-class Allocator:
-    """It takes no lock, since a buffer may die anywhere: a block changes hands in one step of a list."""
-
+class Allocator(Pool[Block]):
     def __init__(self) -> None:
         physical = _physical_memory()
+        super().__init__(physical // 8 if physical else 1 << 30)
         # Systems that promise any amount would kill the process later. The factor leaves room for swap.
         self.size_limit = 4 * physical if physical else 1 << 47
-        self.cache_limit = physical // 8 if physical else 1 << 30
-        self.used = self.peak = self.cached = 0
-        self.free: defaultdict[int, list[Block]] = defaultdict(list)
 
     def allocate(self, size: int) -> Buffer:
-        # Eight sizes to each doubling, so that similar requests share blocks.
-        capacity = -(-size & -(CACHE_LINE if size < 1024 else 1 << (size.bit_length() - 4)))
-        try:
-            block = self.free[capacity].pop()
-            self.cached -= capacity
-        except IndexError:
-            block = self._new_block(size, capacity)
+        lease = self.take(size)
         buffer = _Allocation()
-        buffer.allocator, buffer.block, buffer.size = self, block, size
-        buffer.address, buffer.data, _ = block
-        self.used += size
-        if self.used > self.peak:
-            self.peak = self.used
+        buffer.allocator, buffer.lease, buffer.size = self, lease, size
+        buffer.address, buffer.data, _ = lease[0]
         return buffer
 
-    def _new_block(self, size: int, capacity: int) -> Block:
-        for _ in range(2 if size <= self.size_limit else 0):
-            try:
+    def create(self, size: int, capacity: int) -> Block:
+        if size <= self.size_limit:
+            with contextlib.suppress(MemoryError):
                 return aligned_bytes(capacity)
-            except MemoryError:
-                self.empty_cache()
         raise MemoryError(f"cpu: cannot allocate {size:,} bytes, with {self.used:,} in use")
-
-    def empty_cache(self) -> None:
-        self.free, self.cached = defaultdict(list), 0
-
-    def memory(self) -> Memory:
-        return Memory(self.used, self.peak, self.cached)

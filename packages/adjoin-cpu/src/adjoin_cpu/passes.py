@@ -35,15 +35,7 @@ class Pass:
 
 def passes(kernel: Kernel, most_kept: int) -> list[Pass]:
     """A pass for each level of reductions. A store at every point goes into the first that can make it."""
-    level = kernel.levels
-    found = [
-        Pass(
-            [node for node in kernel.reductions if level[node] == done + 1],
-            [store for store in kernel.stores if kernel.at_every_point(store) and level[store.value] == done],
-        )
-        for done in range(max(level.values()) + 1)
-    ]
-    found = [each for each in found if each.reductions or each.stores]
+    found = [Pass(sweep.reductions, sweep.stores) for sweep in kernel.sweeps]
     if len(found) > 1:
         _share_values(kernel, found, most_kept)
     return found

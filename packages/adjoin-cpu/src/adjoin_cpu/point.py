@@ -9,7 +9,6 @@ from adjoin_cpu import vectors
 from adjoin_cpu.arithmetic import apply, cast, from_memory, memory_type, register_type, to_memory
 from adjoin_cpu.ir import Int, Type, Value, times
 from adjoin_cpu.launch import KernelCode
-from adjoin_cpu.layout import rewritten
 from adjoin_cpu.schedule import Schedule, spacings
 from adjoin_cpu.vectors import Mask, splat
 
@@ -52,7 +51,7 @@ class Point:
             constants = [node for node in kernel.nodes if node.op == "const" and node.dtype not in fixed]
             arguments = {node: Expr("argument", node.dtype, attr=i) for i, node in enumerate(constants)}
             self.given = {new: self.code.constant(old, as_argument=True) for old, new in arguments.items()}
-            kernel = rewritten(kernel, arguments.get)
+            kernel = kernel.rewritten(arguments.get)
         values = rewrite(rewrite((store.value for store in kernel.stores), approximate), _contract)
         return replace(kernel, stores=tuple(Store(s.access, v) for s, v in zip(kernel.stores, values)))
 

@@ -9,7 +9,7 @@ from adjoin_cpu import tiles
 from adjoin_cpu.contraction import Contraction
 from adjoin_cpu.ir import Int, Value, round_up, times
 from adjoin_cpu.launch import Box, KernelCode, Launch
-from adjoin_cpu.layout import regrouped, rewritten, runs
+from adjoin_cpu.layout import regrouped, runs
 from adjoin_cpu.loops import Nest
 from adjoin_cpu.point import Place
 from adjoin_cpu.schedule import blocks, schedule
@@ -27,7 +27,7 @@ def product_launch(dot: Contraction, generic: bool, threads: int) -> Launch:
     # One more register in each row keeps the rows from competing for the same sets of the cache.
     pitch = round_up(math.prod(column_blocks), dot.lanes) + dot.lanes
     results = Access(buffers, (0,) * rows.start + _strides(row_blocks, pitch) + _strides(column_blocks, 1))
-    epilogue = rewritten(epilogue, lambda _: None, lambda each: results if each.buffer == buffers else each)
+    epilogue = epilogue.rewritten(lambda _: None, lambda each: results if each.buffer == buffers else each)
 
     code = KernelCode(dot.target, buffers, generic)
     axes = range(len(sizes))
@@ -67,8 +67,7 @@ def _epilogue(dot: Contraction) -> tuple[Kernel, slice, slice]:
     """
     kernel, split = dot.kernel, len(dot.kernel.parallel)
     results = Expr("load", dot.dtype, attr=Access(len(kernel.buffers), (0,) * split))
-    plain = rewritten(
-        kernel,
+    plain = kernel.rewritten(
         lambda node: results if node.op == "dot" else None,
         lambda access: access._replace(strides=access.strides[:split]),
     )

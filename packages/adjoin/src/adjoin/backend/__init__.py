@@ -15,7 +15,10 @@ from adjoin.backend.expr import (
     rewrite,
     walk,
 )
-from adjoin.backend.kernel import ALIGNMENT, Access, Kernel, Scatter, Store
+from adjoin.backend.integers import Integers
+from adjoin.backend.kernel import ALIGNMENT, Access, Kernel, Scatter, Store, Sweep
+from adjoin.backend.matrices import Matrices, Side, as_sum
+from adjoin.backend.pool import Pool
 from adjoin.backend.program import Buffer, External, Operand, Program, Ref, Step, Strides, Work
 from adjoin.backend.sharing import HOST, Sharing
 from adjoin.core import dtypes
@@ -23,7 +26,7 @@ from adjoin.core.dtypes import DType
 
 __all__ = [
     "ALIGNMENT", "COMPARISONS", "HOST", "MATH", "REDUCTIONS", "VERSION", "Access", "Backend", "Buffer",
-    "DType", "DiskCache", "Expr", "External", "Kernel", "Memory", "Operand", "Program", "Reduction", "Ref",
-    "Run", "Scatter", "Sharing", "Step", "Store", "Strides", "Work", "approximate", "call", "cast", "const",
-    "dtypes", "identity", "rewrite", "walk",
+    "DType", "DiskCache", "Expr", "External", "Integers", "Kernel", "Matrices", "Memory", "Operand", "Pool",
+    "Program", "Reduction", "Ref", "Run", "Scatter", "Sharing", "Side", "Step", "Store", "Strides", "Sweep",
+    "Work", "approximate", "as_sum", "call", "cast", "const", "dtypes", "identity", "rewrite", "walk",
 ]  # fmt: skip

@@ -4,11 +4,12 @@ Both say what to compute and leave loops, tiles and threads to the backend. Ever
 integer of at least 1, every address is in bounds, and every buffer starts on a 16-byte boundary.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from adjoin.backend.expr import REDUCTIONS, Expr, levels, walk
+from adjoin.backend.expr import REDUCTIONS, Expr, levels, rewrite, walk
 from adjoin.core.dtypes import DType
 
 ALIGNMENT = 16
@@ -27,6 +28,18 @@ class Store(NamedTuple):
 
     access: Access
     value: Expr
+
+
+class Sweep(NamedTuple):
+    """One pass over the reduced axes: all that needs only the results of earlier passes."""
+
+    reductions: list[Expr]
+    stores: list[Store]
+
+    @property
+    def roots(self) -> list[Expr]:
+        """What it evaluates at each point."""
+        return [arg for node in self.reductions for arg in node.args] + [store.value for store in self.stores]
 
 
 @dataclass(frozen=True)
@@ -91,6 +104,29 @@ class Kernel:
     def at_every_point(self, store: Store) -> bool:
         """Whether `store` moves along the reduced axes."""
         return any(store.access.strides[len(self.parallel) :])
+
+    @cached_property
+    def sweeps(self) -> list[Sweep]:
+        """The passes over the reduced axes, in order, with the stores that happen at every point."""
+        level = self.levels
+        sweeps = [Sweep([], []) for _ in range(max(level.values()) + 1)]
+        for node in self.reductions:
+            sweeps[level[node] - 1].reductions.append(node)
+        for store in filter(self.at_every_point, self.stores):
+            sweeps[level[store.value]].stores.append(store)
+        return [sweep for sweep in sweeps if sweep.reductions or sweep.stores]
+
+    def rewritten(
+        self, rule: Callable[[Expr], Expr | None], move: Callable[[Access], Access] = lambda access: access
+    ) -> "Kernel":
+        """The kernel with `move` applied to each access, and `rule` to each node that is not a load."""
+
+        def step(node: Expr) -> Expr | None:
+            return Expr("load", node.dtype, node.args, move(node.attr)) if node.op == "load" else rule(node)
+
+        values = rewrite((store.value for store in self.stores), step)
+        stores = tuple(Store(move(store.access), value) for store, value in zip(self.stores, values))
+        return replace(self, stores=stores)
 
 
 @dataclass(frozen=True)
