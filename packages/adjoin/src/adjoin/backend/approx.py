@@ -5,6 +5,7 @@ They need no fused multiply-add, though one makes them faster.
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -93,20 +94,26 @@ def _tanh(x: Term) -> Term:
     return (t / (t + 2)).op("copysign", x)
 
 
-def _split_log(x: Term) -> tuple[Term, Term]:
-    """`n` and `log(m)` with `x = m * 2**n` and `m` near 1. Special values pass through `log(m)`."""
+def _split_exponent(x: Term) -> tuple[Term, Term]:
+    """`n` and `f` with `x = (1 + f) * 2**n` and `f` near 0."""
     form = _FORMATS[x.dtype]
     denormal = x < 2.0 ** (1 - form.bias)
     bits = x.unless(denormal, x * 2**form.fraction_bits).view(form.integer)
     exponent = (bits - x.like(math.sqrt(0.5)).view(form.integer)).op("shr", form.fraction_bits)
     f = (bits - exponent.op("shl", form.fraction_bits)).view(x.dtype) - 1
     n = exponent.to(dtypes.int32).to(x.dtype)
+    return n.unless(denormal, n - form.fraction_bits), f
+
+
+def _split_log(x: Term) -> tuple[Term, Term]:
+    """`n` and `log(m)` with `x = m * 2**n` and `m` near 1. Special values pass through `log(m)`."""
+    form, (n, f) = _FORMATS[x.dtype], _split_exponent(x)
     # log(1 + f) = 2 atanh(s), arranged so that the exact f comes first.
     s = f / (f + 2)
     series = _polynomial(s * s, [2 / (2 * i + 3) for i in range(form.log_terms)])
     log = f + s * (s * s * series - f)
     special = x.unless(x < 0, math.nan).unless(x.op("eq", 0), -math.inf)
-    return n.unless(denormal, n - form.fraction_bits), special.unless((x > 0) & (x < math.inf), log)
+    return n, special.unless((x > 0) & (x < math.inf), log)
 
 
 def _log(x: Term) -> Term:
@@ -146,13 +153,18 @@ def _other_leg(x: Term) -> Term:
 # The rest serve float32 alone, and get their accuracy by working in float64.
 
 
-def _inverse_pi_pieces() -> list[float]:
-    """1 / pi, cut into pieces of 28 bits: each times a float32 is exact in float64."""
+def _inverse_pi(bits: int) -> int:
+    """The first `bits` bits of 1 / pi, up to 224."""
 
     def arctan(inverse: int) -> Fraction:
         return sum((Fraction((-1) ** (n // 2), n * inverse**n) for n in range(1, 100, 2)), Fraction())
 
-    bits = int(2**196 / (16 * arctan(5) - 4 * arctan(239)))  # Machin's formula
+    return int(2**bits / (16 * arctan(5) - 4 * arctan(239)))  # Machin's formula
+
+
+def _inverse_pi_pieces() -> list[float]:
+    """1 / pi, cut into pieces of 28 bits: each times a float32 is exact in float64."""
+    bits = _inverse_pi(196)
     return [math.ldexp(bits >> (196 - end) & (2**28 - 1), -end) for end in range(28, 197, 28)]
 
 
@@ -178,7 +190,8 @@ def _sin(x: Term) -> Term:
 
 
 def _pow(x: Term, y: Term) -> Term:
-    size = _exp(y * _log(abs(x))).unless(abs(x).op("eq", 1) & y.op("eq", y), 1)
+    size = _exp(y * _log(abs(x))) if x.dtype is dtypes.float64 else _narrow_power(abs(x), y)
+    size = size.unless(abs(x).op("eq", 1) & y.op("eq", y), 1)
     result = size.unless(_is_odd(y), size.op("copysign", x))
     undefined = (x < 0) & (x > -math.inf) & (y.op("floor") < y)
     return result.unless(undefined, math.nan).unless(y.op("eq", 0) | x.op("eq", 1), 1)
@@ -201,6 +214,84 @@ def _hypot(x: Term, y: Term) -> Term:
 def _asinh(x: Term) -> Term:
     size = _log1p(abs(x) + x * x / ((x * x + 1).op("sqrt") + 1))
     return size.op("copysign", x).unless(abs(x).op("eq", math.inf), x)
+
+
+# The same functions for devices without float64. They are a little less accurate.
+
+
+def _sine_and_cosine(x: Term) -> tuple[Term, Term]:
+    """Whole turns are dropped in integers, from the 96 bits of 1 / (2 pi) that matter at `x`'s exponent."""
+    bits = abs(x).view(dtypes.uint32)
+    start, table = bits.op("shr", 23).op("max", 118) - 118, _inverse_pi(223)  # it begins with a word of zeros
+    mantissa = bits.op("and", 2**23 - 1).op("or", 2**23).to(dtypes.uint64)
+
+    def part(word: int) -> Term:
+        pairs = [mantissa.like(table >> 32 * (6 - word - i) & (2**64 - 1)) for i in range(5)]
+        pair = pairs[0]
+        for i in range(1, 5):
+            pair = pair.unless(start.op("shr", 5).op("eq", i), pairs[i])
+        return pair.op("shl", start.op("and", 31).to(dtypes.uint64)).op("shr", 32) * mantissa
+
+    turns, small = part(0).op("shl", 32) + part(1) + part(2).op("shr", 32), abs(x) < 0.75
+    quadrant = (turns + 2**61).op("shr", 62).to(dtypes.uint32).unless(small, 0)
+    r = (turns.op("shl", 2).view(dtypes.int64).to(x.dtype) * (math.pi / 2**65)).unless(small, abs(x))
+    r = r.unless(abs(x).op("eq", math.inf) | x.op("ne", x), math.nan)
+    series = [(-1) ** (n // 2) / math.factorial(n) for n in range(11)]
+    sine = r * r * r * _polynomial(r * r, series[3::2]) + r
+    cosine = _polynomial(r * r, series[::2])
+
+    def turned(quarters: Term) -> Term:
+        size = sine.unless(quarters.op("and", 1).op("eq", 1), cosine)
+        return size.unless(quarters.op("and", 2).op("eq", 2), size.op("neg"))
+
+    return turned(quadrant) * x.like(1).op("copysign", x), turned(quadrant + 1)
+
+
+def _head(x: Term) -> Term:
+    """The first 12 bits of a float32. The product of two such is exact."""
+    return x.view(dtypes.int32).op("and", -(2**12)).view(x.dtype)
+
+
+def _narrow_power(x: Term, y: Term) -> Term:
+    """For `x` of at least 0. The logarithm is kept in two parts, since `exp` magnifies its error."""
+    (n, f), (high, low) = _split_exponent(x), _FORMATS[x.dtype].ln2
+    head, divisor = _head(f / (f + 2)), _head(f + 2)
+    tail = (f - head * divisor - head * (f - (divisor - 2))) / (f + 2)
+    s = head + tail
+    rest = s * s * s * _polynomial(s * s, [2 / k for k in range(3, 13, 2)]) + tail * 2 + n * low
+    log = _head(n * high + head * 2 + rest)
+    exact, small = _head(y) * log, (y - _head(y)) * log + y * (n * high - log + head * 2 + rest)
+    power = exact + small
+    size = _exp(power)
+    rough = y * _log(x)
+    refined = size.unless(size < math.inf, size * (small - (power - exact)) + size)
+    return _exp(rough).unless(abs(rough) < 120, refined)
+
+
+def _narrow_log10(x: Term) -> Term:
+    (n, rest), high = _split_log(x), 0.30078125
+    return n * high + (n * (math.log10(2) - high) + rest * math.log10(math.e))
+
+
+def _or_half_exp(moderate: Term, x: Term) -> Term:
+    """`exp(|x|) / 2` in place of `moderate` for large `x`, with no overflow on the way."""
+    root = _exp(abs(x) * 0.5)
+    return moderate.unless(abs(x) > 20, root * 0.5 * root)
+
+
+def _or_log_of_twice(moderate: Term, x: Term) -> Term:
+    return moderate.unless(x > 2**20, _log(x) + math.log(2))
+
+
+def _narrow_acosh(x: Term) -> Term:
+    t = x - 1
+    return _or_log_of_twice(_log1p(t + (t * (t + 2)).op("sqrt")), x).unless(x < 1, math.nan)
+
+
+def _narrow_hypot(x: Term, y: Term) -> Term:
+    large = abs(x).op("max", abs(y))
+    scale = x.like(1).unless(large > 2.0**50, 2.0**-70).unless(large < 2.0**-50, 2.0**90)
+    return _hypot(x * scale, y * scale) / scale
 
 
 _DIRECT: dict[str, Callable[[Term], Term]] = {
@@ -226,18 +317,30 @@ _WIDENED: dict[str, Callable[..., Term]] = {
     "atanh": lambda x: (_log1p(abs(x) * 2 / (x.like(1) - abs(x))) * 0.5).op("copysign", x),
     "hypot": _hypot,
 }
+_NARROW: dict[str, Callable[..., Term]] = _WIDENED | {
+    "sin": lambda x: _sine_and_cosine(x)[0],
+    "cos": lambda x: _sine_and_cosine(x)[1],
+    "tan": lambda x: operator.truediv(*_sine_and_cosine(x)),
+    "log10": _narrow_log10,
+    "sinh": lambda x: _or_half_exp(_sinh(x), x).op("copysign", x),
+    "cosh": lambda x: _or_half_exp(_cosh(x), x),
+    "asinh": lambda x: _or_log_of_twice(_asinh(x), abs(x)).op("copysign", x),
+    "acosh": _narrow_acosh,
+    "hypot": _narrow_hypot,
+}
 
 
-def approximate(node: Expr) -> Expr | None:
+def approximate(node: Expr, float64: bool = True) -> Expr | None:
     """A rule for `rewrite`: `node` in plain ops if it is a function known here, else None.
 
-    For float32 that is all of `MATH` but `fmod` and the single instructions; some use float64 inside (see
-    `_WIDENED`). For float64 it is `exp`, `expm1`, `tanh`, `log`, `log2` and `log1p`.
+    For float32 that is all of `MATH` but `fmod` and the single instructions; some use `float64` inside,
+    unless told that the device has none. For float64 it is `exp`, `expm1`, `tanh`, `log`, `log2` and `log1p`.
     """
     if node.op in _DIRECT:
         return _DIRECT[node.op](Term(node.args[0])).expr
-    if node.dtype is dtypes.float32 and node.op in _FITTED:
-        return _FITTED[node.op](*map(Term, node.args)).expr
-    if node.dtype is dtypes.float32 and node.op in _WIDENED:
+    if node.dtype is not dtypes.float32:
+        return None
+    if float64 and node.op in _WIDENED:
         return _WIDENED[node.op](*(Term(arg).to(dtypes.float64) for arg in node.args)).to(node.dtype).expr
-    return None
+    formula = _FITTED.get(node.op) or _NARROW.get(node.op)
+    return formula(*map(Term, node.args)).expr if formula else None
