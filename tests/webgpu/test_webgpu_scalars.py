@@ -8,6 +8,7 @@ from kernel_runner import Runner
 from scalar_cases import elementwise, exact_ops, load, math_inputs, pairs, samples
 
 from adjoin.backend import MATH, call, cast, dtypes
+from adjoin.partial.scalars import decomposed
 from adjoin.testing.reference import ReferenceBackend
 from adjoin_webgpu import WebGpuBackend
 
@@ -32,7 +33,8 @@ def flushed(array):
 
 
 def assert_same(runner, work, arrays):
-    arrays = [flushed(array).astype(array.dtype) for array in arrays]
+    with np.errstate(invalid="ignore"):
+        arrays = [flushed(array).astype(array.dtype) for array in arrays]
     for got, wanted in zip(runner.run(work, arrays), runner.run(work, arrays, ReferenceBackend())):
         np.testing.assert_array_equal(flushed(got), flushed(wanted))
 
@@ -89,6 +91,7 @@ def test_quotients_and_remainders_are_exact(runner):
 def test_math_is_within_four_ulp(runner, op):
     inputs = [flushed(x) for x in math_inputs(op, dtypes.float32)]
     value = call(op, *(load(i, dtypes.float32) for i in range(len(inputs))))
+    value = decomposed(runner.backend, value) or value
     got = runner.run(*elementwise(inputs, [value]))[-1]
     with np.errstate(all="ignore"):
         function = np.vectorize(math.erf) if op == "erf" else getattr(np, op)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from adjoin.backend import Backend, Memory, Program, Reduction, Run, dtypes
+from adjoin.backend import MATH, Backend, DType, Memory, Program, Reduction, Run, dtypes
 from adjoin_webgpu import adapters, codegen
 from adjoin_webgpu.linking import Linker
 from adjoin_webgpu.memory import Allocator, Buffer
@@ -50,6 +50,9 @@ class WebGpuBackend(Backend):
 
     def link(self, program: Program, fixed: Mapping[int, Buffer]) -> Run:
         return self.linker.link(program, fixed)
+
+    def supports(self, op: str, dtype: DType) -> bool:
+        return dtype in self.dtypes and (op not in MATH or codegen.has_function(op))
 
     def can_host(self, reduction: Reduction) -> bool:
         return codegen.can_host(reduction, self.target)

@@ -6,9 +6,9 @@ from adjoin.backend import Kernel, Matrices, Scatter, as_sum
 from adjoin_webgpu.codegen import loops, product, scatter
 from adjoin_webgpu.codegen.code import Shader, Target, ceil_div
 from adjoin_webgpu.codegen.layout import can_host, choose_tiling, split
-from adjoin_webgpu.codegen.library import module_text
+from adjoin_webgpu.codegen.library import has_function, module_text
 
-__all__ = ["Shader", "Target", "can_host", "ceil_div", "generate", "module_text", "split"]
+__all__ = ["Shader", "Target", "can_host", "ceil_div", "generate", "has_function", "module_text", "split"]
 
 
 @lru_cache(4096)

@@ -18,12 +18,13 @@ def _written() -> dict[str, str]:
     return {body.partition("(")[0]: f"fn {body.strip()}" for body in re.split(r"^fn ", text, flags=re.M)[1:]}
 
 
-def _approximated(op: str) -> str:
+def _approximated(op: str) -> str | None:
     """WGSL's own functions promise far less accuracy, and nothing for large or special arguments."""
     names = "ab" if op in _BINARY else "a"
     known = {Expr("argument", dtypes.float32, attr=name): name for name in names}
     result, body = approximate(Expr(op, dtypes.float32, tuple(known)), float64=False), Lines()
-    assert result is not None
+    if result is None:
+        return None
     for node in walk([result]):
         if node.op == "const":
             known[node] = scalars.literal(node.attr, node.dtype)
@@ -39,6 +40,11 @@ def _approximated(op: str) -> str:
 def _function(name: str) -> str | None:
     op = name.removesuffix("_float32")
     return _written().get(name) or (_approximated(op) if op != name and op in MATH else None)
+
+
+def has_function(op: str) -> bool:
+    """Whether shaders may use this one of `MATH`. Core spells out the others."""
+    return op in scalars.BUILT_IN or _function(f"{op}_float32") is not None
 
 
 def module_text(shader: str) -> str:

@@ -14,7 +14,7 @@ _OPERATORS = {
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|", "xor": "^",
 }  # fmt: skip
 _SHIFTS = {"shl": "<<", "shr": ">>"}
-_BUILT_IN = {
+BUILT_IN = {
     "abs": "abs",
     "sqrt": "sqrt",
     "floor": "floor",
@@ -103,7 +103,7 @@ def apply(op: str, dtype: DType, args: Sequence[str]) -> str:
         result = apply(op, dtypes.float32, [convert(x, dtype, dtypes.float32) for x in args])
         return convert(result, dtypes.float32, dtype) if op in ("max", "min") else result
     if dtype.is_float:
-        return f"{_BUILT_IN[op]}({a})" if op in _BUILT_IN else f"{op}_float32({listed})"
+        return f"{BUILT_IN[op]}({a})" if op in BUILT_IN else f"{op}_float32({listed})"
     if dtype is dtypes.bool:
         bitwise = {"not": f"!{a}", "and": f"{a} & {b}", "or": f"{a} | {b}", "xor": f"{a} != {b}"}
         op = {"max": "or", "min": "and"}.get(op, op)

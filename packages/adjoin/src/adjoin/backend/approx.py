@@ -5,7 +5,6 @@ They need no fused multiply-add, though one makes them faster.
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
@@ -216,7 +215,7 @@ def _asinh(x: Term) -> Term:
     return size.op("copysign", x).unless(abs(x).op("eq", math.inf), x)
 
 
-# The same functions for devices without float64. They are a little less accurate.
+# For devices without float64: the three that cannot be made from other functions without losing accuracy.
 
 
 def _sine_and_cosine(x: Term) -> tuple[Term, Term]:
@@ -268,32 +267,6 @@ def _narrow_power(x: Term, y: Term) -> Term:
     return _exp(rough).unless(abs(rough) < 120, refined)
 
 
-def _narrow_log10(x: Term) -> Term:
-    (n, rest), high = _split_log(x), 0.30078125
-    return n * high + (n * (math.log10(2) - high) + rest * math.log10(math.e))
-
-
-def _or_half_exp(moderate: Term, x: Term) -> Term:
-    """`exp(|x|) / 2` in place of `moderate` for large `x`, with no overflow on the way."""
-    root = _exp(abs(x) * 0.5)
-    return moderate.unless(abs(x) > 20, root * 0.5 * root)
-
-
-def _or_log_of_twice(moderate: Term, x: Term) -> Term:
-    return moderate.unless(x > 2**20, _log(x) + math.log(2))
-
-
-def _narrow_acosh(x: Term) -> Term:
-    t = x - 1
-    return _or_log_of_twice(_log1p(t + (t * (t + 2)).op("sqrt")), x).unless(x < 1, math.nan)
-
-
-def _narrow_hypot(x: Term, y: Term) -> Term:
-    large = abs(x).op("max", abs(y))
-    scale = x.like(1).unless(large > 2.0**50, 2.0**-70).unless(large < 2.0**-50, 2.0**90)
-    return _hypot(x * scale, y * scale) / scale
-
-
 _DIRECT: dict[str, Callable[[Term], Term]] = {
     "exp": _exp, "expm1": _expm1, "tanh": _tanh, "log": _log, "log2": _log2, "log1p": _log1p,
 }  # fmt: skip
@@ -317,24 +290,19 @@ _WIDENED: dict[str, Callable[..., Term]] = {
     "atanh": lambda x: (_log1p(abs(x) * 2 / (x.like(1) - abs(x))) * 0.5).op("copysign", x),
     "hypot": _hypot,
 }
-_NARROW: dict[str, Callable[..., Term]] = _WIDENED | {
+_NARROW: dict[str, Callable[..., Term]] = {
     "sin": lambda x: _sine_and_cosine(x)[0],
     "cos": lambda x: _sine_and_cosine(x)[1],
-    "tan": lambda x: operator.truediv(*_sine_and_cosine(x)),
-    "log10": _narrow_log10,
-    "sinh": lambda x: _or_half_exp(_sinh(x), x).op("copysign", x),
-    "cosh": lambda x: _or_half_exp(_cosh(x), x),
-    "asinh": lambda x: _or_log_of_twice(_asinh(x), abs(x)).op("copysign", x),
-    "acosh": _narrow_acosh,
-    "hypot": _narrow_hypot,
+    "pow": _pow,
 }
 
 
 def approximate(node: Expr, float64: bool = True) -> Expr | None:
     """A rule for `rewrite`: `node` in plain ops if it is a function known here, else None.
 
-    For float32 that is all of `MATH` but `fmod` and the single instructions; some use `float64` inside,
-    unless told that the device has none. For float64 it is `exp`, `expm1`, `tanh`, `log`, `log2` and `log1p`.
+    For float32 that is all of `MATH` but `fmod` and the single instructions. Some use float64 inside (see
+    `_WIDENED`); without `float64`, only `sin`, `cos` and `pow` are left of those. For float64 it is `exp`,
+    `expm1`, `tanh`, `log`, `log2` and `log1p`.
     """
     if node.op in _DIRECT:
         return _DIRECT[node.op](Term(node.args[0])).expr

@@ -117,8 +117,9 @@ def missing_dtype(backend: Backend, node: Expr) -> DType | None:
 def _spellings(node: Expr) -> Iterator[Expr]:
     if node.op in _RULES:
         yield _RULES[node.op](*map(Term, node.args)).expr
-    if approximation := approximate(node):
-        yield approximation
+    for float64 in True, False:
+        if approximation := approximate(node, float64):
+            yield approximation
 
 
 def decomposed(backend: Backend, node: Expr) -> Expr | None:
