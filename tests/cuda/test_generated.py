@@ -187,6 +187,20 @@ def product(parallel, reduced, dtype, left, right, special=False):
     return b.done()
 
 
+def large_product(parallel, reduced, dtype, left, right, residual=False):
+    """Of whole numbers, so that the sums are exact and round as the reference's do."""
+    b = Builder(parallel, reduced)
+    total = Expr("dot", f32, (b.load(dtype, left), b.load(dtype, right)))
+    b.arrays[:] = [np.round(2 * array) for array in b.arrays]
+    kept = "".join(map(str, range(len(parallel))))
+    total = call("add", cast(cast(total, dtype), f32), b.wide(dtype, kept[-1]))
+    b.store(cast(total, dtype), kept)
+    if residual:
+        old = b.load(f32, kept)
+        b.stores.append(Store(old.attr, call("add", call("add", old, b.load(f32, "0")), total)))
+    return b.done()
+
+
 def scatter(dtype, batch, rows, count, width, accumulate):
     rng = np.random.default_rng(0)
     target, source = (rng.normal(0, 9, batch * n * width).astype(dtype.numpy) for n in (rows, count))
@@ -247,6 +261,14 @@ CASES = [
     (product, (50,), (300,), bf16, "01", "1"),
     (product, (2, 6, 6, 8), (3, 3, 4), f32, (256, 32, 4, 0, 32, 4, 1), "3456"),
     (product, (2, 8, 6, 6), (4, 3, 3), f16, (256, 0, 8, 1, 64, 8, 1), "1456"),
+    *(
+        (large_product, (m, n), (k,), bf16, left, right, residual)
+        for m, n, k, residual in [(4096, 1536, 72, True), (2440, 1000, 328, False), (392, 520, 1400, True)]
+        for left in ("02", "20")
+        for right in ("12", "21")
+    ),
+    (large_product, (2048, 1024), (192,), f16, "02", "12"),
+    (large_product, (9, 1001, 776), (40,), f16, "013", "32", True),
     (scatter, f32, 1, 256, 2048, 128, True),
     (scatter, f32, 1, 1000, 300, 200, True),
     (scatter, f64, 3, 2, 1500, 1, True),
@@ -306,7 +328,9 @@ def test_compiles(arch, generic):
     launches = [
         codegen.assemble([codegen.generate(work, H100._replace(arch=arch), generic)]) for work in works
     ]
-    assert all(launch.shared <= {75: 64, 90: 99}[arch] * 1024 for launch in launches)
+    assert all(
+        launch.shared <= (227 if launch.maps else {75: 64, 90: 99}[arch]) * 1024 for launch in launches
+    )
     assert all(Compiler(arch).binaries([launch.source for launch in launches]))
 
 

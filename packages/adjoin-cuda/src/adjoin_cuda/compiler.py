@@ -8,7 +8,7 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from adjoin.backend import DiskCache
-from adjoin_cuda.codegen import Source, program_text
+from adjoin_cuda.codegen import Source, hopper, program_text
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -27,6 +27,8 @@ class Compiler:
         # A card newer than the compiler gets PTX, which its driver finishes.
         self._native = arch in known
         target = f"sm_{arch}" if self._native else f"compute_{max(each for each in known if each < arch)}"
+        if arch == hopper.ARCH:
+            target += "a"  # with the instructions that no later card has
         self._options = [f"--gpu-architecture={target}", "--std=c++17", "--disable-warnings"]
         if self.version >= (12, 4):
             self._options.append("--minimal")  # parses fewer built-in declarations

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p, pointer
 
 from adjoin.backend import Program, Ref
-from adjoin_cuda import driver, schedule
+from adjoin_cuda import driver, schedule, tensor_maps
 from adjoin_cuda.codegen import Launch, assemble
 from adjoin_cuda.codegen.code import ceil_div
 from adjoin_cuda.context import Context
@@ -35,7 +35,8 @@ class _KernelNode:
         self.handle = c_void_p()
 
     def bind(self, slots: Sequence[int]) -> None:
-        self.argument.value = self.launch.arguments([slots[slot] + offset for slot, offset in self.buffers])
+        addresses = [slots[slot] + offset for slot, offset in self.buffers]
+        self.argument.value = tensor_maps.arguments(self.launch, addresses)
 
 
 class Graph:

@@ -83,7 +83,7 @@ def merge_siblings(tasks: Sequence[Task]) -> list[Task]:
     numbers: list[int] = []
     for task, followers in zip(tasks, _followers(tasks)):
         merger = _Merger(len(mergers))
-        if isinstance(task.work, tuple) and (routine := task.work[0]).blocks <= _SMALL:
+        if isinstance(task.work, tuple) and (routine := task.work[0]).blocks <= _SMALL and not routine.maps:
             key = (task.after, tuple(followers) if task.after else (), routine.threads)
             if key in filling and filling[key].admits(routine, task):
                 merger = filling[key]

@@ -3,7 +3,7 @@
 from adjoin.backend import Kernel, Scatter
 from adjoin_cuda.codegen import attention, loops, product, scatter
 from adjoin_cuda.codegen.attention import Attention
-from adjoin_cuda.codegen.code import Routine, Target
+from adjoin_cuda.codegen.code import Routine, Target, TensorMap
 from adjoin_cuda.codegen.layout import can_host, split
 from adjoin_cuda.codegen.source import Launch, Source, assemble, program_text
 
@@ -13,6 +13,7 @@ __all__ = [
     "Routine",
     "Source",
     "Target",
+    "TensorMap",
     "Work",
     "assemble",
     "can_host",

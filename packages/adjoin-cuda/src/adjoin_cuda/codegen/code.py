@@ -21,6 +21,18 @@ class Target(NamedTuple):
     processors: int
 
 
+class TensorMap(NamedTuple):
+    """Lines of half-precision elements in a buffer, from which the copy engine takes square boxes."""
+
+    buffer: int
+    offset: int
+    length: int
+    lines: int
+    pitch: int
+    """In bytes, as `offset` is."""
+    box: int
+
+
 class Routine(NamedTuple):
     """The work of one block, as the body of a device function of `(Args a, u32 block)`."""
 
@@ -34,6 +46,9 @@ class Routine(NamedTuple):
     blocks: int
     threads: int
     shared: int
+    maps: tuple[TensorMap, ...] = ()
+    """The last members of `Args`. A routine that has any takes whole processors, and shares no launch."""
+    cluster: int = 1
 
 
 def ceil_div(a: int, b: int) -> int:

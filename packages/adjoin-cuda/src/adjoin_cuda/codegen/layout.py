@@ -7,6 +7,7 @@ from adjoin.backend import ALIGNMENT, Access, DType, Kernel, Reduction, dtypes
 from adjoin_cuda.codegen.code import THREADS, Target, ceil_div, power_of_two
 
 _MAX_THREADS = 1024
+_LONG_LANES = 512
 _LIGHT = 8
 """The most expressions in a kernel that does little but move data."""
 _BYTES_IN_FLIGHT, _OPS_IN_FLIGHT = 128, 400
@@ -108,7 +109,7 @@ def choose(kernel: Kernel, target: Target, width: int, generic: bool) -> Layout:
         while lanes < most and chunks > lanes * (2 if points * lanes < enough else 4):
             lanes *= 2
         if length > 32 * THREADS:  # few rows at a time, so that a later pass finds its row in the cache
-            lanes = max(lanes, 2 * THREADS)
+            lanes = max(lanes, _LONG_LANES)
         return Layout(rows, axis, width, lanes, max(lanes, THREADS), unroll)
 
     # Lanes pay for meeting in shared memory, and with too many a warp no longer reads whole sectors.

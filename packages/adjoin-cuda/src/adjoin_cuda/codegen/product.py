@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from adjoin.backend import Expr, Kernel, Store, call, cast, rewrite
-from adjoin_cuda.codegen import loops, scalars
+from adjoin_cuda.codegen import hopper, loops, scalars
 from adjoin_cuda.codegen.code import Routine, Target
 from adjoin_cuda.codegen.direct import Direct
 from adjoin_cuda.codegen.matrices import Frame, Matrices
@@ -36,6 +36,8 @@ def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
     left, right = shape.sides
     if not left.axes or (left.rows * right.rows <= 16 and not generic):
         return loops.generate(_as_sum(kernel), target, generic)
+    if not generic and hopper.applies(shape, target):
+        return hopper.generate(shape, target)
     staged = Staged(shape, target)
     engine = staged if staged.applies() else Direct(shape, target)
     tiling = engine.tiling(generic)

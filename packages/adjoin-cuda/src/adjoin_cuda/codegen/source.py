@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
-from adjoin_cuda.codegen.code import Routine
+from adjoin_cuda.codegen.code import Routine, TensorMap
 
 
 class Source(NamedTuple):
@@ -25,6 +25,7 @@ class Launch(NamedTuple):
     blocks: int
     threads: int
     shared: int
+    maps: tuple[TensorMap, ...]
 
     def arguments(self, addresses: Sequence[int]) -> bytes:
         """The kernel's one parameter, given the addresses of the buffers of each routine in turn.
@@ -53,18 +54,21 @@ def assemble(routines: Sequence[Routine]) -> Launch:
             call = f"run{i}(all.of{i}[0], {block});"
         calls.append(call if run is runs[-1] else f"if (blockIdx.x < {blocks}) return {call}")
 
-    threads, dispatch = routines[0].threads, "\n    ".join(calls)
+    first, dispatch = routines[0], "\n    ".join(calls)
+    bounds = f"__launch_bounds__({first.threads}{', 1' * bool(first.maps)})"
+    cluster = f" __cluster_dims__({first.cluster})" * (first.cluster > 1)
     text = (
         f"{''.join(definitions)}struct All {{ {' '.join(members)} }};\n"
-        f'extern "C" __global__ __launch_bounds__({threads})\n'
+        f'extern "C" __global__ {bounds}{cluster}\n'
         f"void KERNEL(const __grid_constant__ All all) {{\n"
         f"    await_inputs();\n    {dispatch}\n}}\n"
     )
-    kind = routines[0].kind if len(routines) == 1 else "merged"
+    kind = first.kind if len(routines) == 1 else "merged"
     name = f"{kind}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
     headers = tuple(dict.fromkeys(header for routine in routines for header in routine.headers))
     source = Source(name, headers, f"namespace {name}_ {{\n{text.replace('KERNEL', name)}}}\n")
-    return Launch(source, routines[0].numbers, blocks, threads, max(routine.shared for routine in routines))
+    shared = max(routine.shared for routine in routines)
+    return Launch(source, first.numbers, blocks, first.threads, shared, first.maps)
 
 
 @functools.cache

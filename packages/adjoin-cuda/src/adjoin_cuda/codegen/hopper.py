@@ -1,0 +1,188 @@
+"""Large half-precision products on sm_90, whose epilogue runs while the next tile is multiplied."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from adjoin.backend import Expr, cast, dtypes, walk
+from adjoin_cuda.codegen import scalars
+from adjoin_cuda.codegen.code import Code, Routine, Target, TensorMap, ceil_div, index_dtype
+from adjoin_cuda.codegen.integers import Integers
+from adjoin_cuda.codegen.matrices import Matrices, Side
+from adjoin_cuda.codegen.point import Point
+
+ARCH = 90
+_THREADS, _FINISHING = 480, 192
+_BOX, _ROWS, _WIDTH = 64, 128, 8
+_SLOTS = {192: 4, 128: 5, 64: 8}
+"""For each width of tile, how many stretches of the inner axis fit into shared memory beside the results."""
+_CLUSTER = 2
+_CACHED_BYTES = 16 << 20
+_PREFETCH = True
+_FEWEST = 2**28
+
+
+class _Output(NamedTuple):
+    """Neighbouring results that one thread finishes."""
+
+    point: Point
+    place: str
+    conditions: tuple[str | None, ...]
+
+
+def applies(shape: Matrices, target: Target) -> bool:
+    if target.arch != ARCH or not scalars.is_half(shape.dtype) or shape.batch > 1:
+        return False
+    kernel, (left, right) = shape.kernel, shape.sides
+    rounded = cast(kernel.reductions[0], shape.dtype)
+    epilogue = walk((store.value for store in kernel.stores), lambda node: node is rounded)
+    return (
+        left.rows * right.rows * shape.inner > _FEWEST
+        and max(left.rows, right.rows, shape.inner) < 2**30
+        and kernel.reductions[0] not in epilogue
+        and kernel.shape[right.axes[-1]] % _WIDTH == 0
+        and all(_matrix(shape, side) for side in shape.sides)
+    )
+
+
+def _stride(shape: Matrices, side: Side, axes: Sequence[int]) -> int:
+    """The stride of `axes` taken as one, or 0 if they cannot be."""
+    strides, sizes = side.load.attr.strides, shape.kernel.shape
+    nested = all(strides[a] == strides[b] * sizes[b] for a, b in itertools.pairwise(axes))
+    return strides[axes[-1]] if nested else 0
+
+
+def _matrix(shape: Matrices, side: Side) -> TensorMap | None:
+    """An operand as the copy engine reads it, if it can."""
+    access = side.load.attr
+    down, along = _stride(shape, side, side.axes), _stride(shape, side, shape.inner_axes)
+    length, lines, pitch = (shape.inner, side.rows, down) if along == 1 else (side.rows, shape.inner, along)
+    if 1 not in (down, along) or pitch < length or pitch % _WIDTH or access.offset % _WIDTH:
+        return None
+    return TensorMap(access.buffer, 2 * access.offset, length, lines, 2 * pitch, _BOX)
+
+
+def _columns(shape: Matrices, target: Target) -> int:
+    """The width of tile that ends soonest. Narrow tiles fill the last wave better, but fetch more."""
+
+    def time(columns: int) -> int:
+        return ceil_div(shape.tiles((_ROWS, columns)), target.processors) * (columns + 48)
+
+    return min(_SLOTS, key=time)
+
+
+def generate(shape: Matrices, target: Target) -> Routine:
+    code = Code(shape.kernel.buffers, False, index_dtype(shape.kernel))
+    columns = _columns(shape, target)
+    cluster = math.gcd(_CLUSTER, ceil_div(shape.sides[0].rows, _ROWS))
+    tile = cluster * _ROWS, columns
+    across = [int(_stride(shape, side, shape.inner_axes) != 1) for side in shape.sides]
+
+    _place(code, shape, tile)
+    _multiply(code, shape, columns, across)
+    epilogue = _Epilogue(code, shape, columns)
+    epilogue.expect()
+    epilogue.finish()
+    operands = ", ".join(f"Boxes<{each}>" for each in across)
+    options = f"{columns}, {_SLOTS[columns]}, {cluster}, {operands}, {int(shape.dtype is dtypes.bfloat16)}"
+    sizes = f"{shape.tiles(tile)}, {shape.inner}"
+    code.add(f"Tiles<{options}>().run(a.maps, {sizes}, place, multiply, expect, finish);")
+
+    blocks = cluster * min(shape.tiles(tile), target.processors // cluster)
+    # The last term is for the barriers, and for starting on a boundary of 1024.
+    shared = 2 * (_SLOTS[columns] * (_ROWS + columns) * _BOX + _ROWS * (columns + _WIDTH)) + 1280
+    routine = code.finish("hopper", blocks, _THREADS, shared, "hopper.cuh")
+    maps = tuple(filter(None, (_matrix(shape, side) for side in shape.sides)))
+    return routine._replace(fields=f"{routine.fields} TensorMap maps[2];", maps=maps, cluster=cluster)
+
+
+def _place(code: Code, shape: Matrices, tile: tuple[int, int]) -> None:
+    """Tiles go along the shorter side first, in bands whose operand stays in the cache."""
+    counts = shape.grid(tile)[1:]
+    quick = int(shape.sides[1].rows < shape.sides[0].rows)
+    most = max(_CACHED_BYTES // (2 * tile[quick] * shape.inner), 8)
+    band = max(n for n in range(1, most + 1) if counts[quick] % n == 0)
+    with code.block("auto place = [&](u32 tile)", ";"):
+        outer, slow, inner = code.unravel("tile", [counts[quick] // band, counts[1 - quick], band])
+        at = [f"({outer} * {band} + {inner})", slow][:: -1 if quick else 1]
+        code.add(f"return Pack<u32, 2>{{{{u32({at[0]}) * {tile[0]}, u32({at[1]}) * {tile[1]}}}}};")
+
+
+def _multiply(code: Code, shape: Matrices, columns: int, across: Sequence[int]) -> None:
+    """The instruction names each of its registers, so no template can write it."""
+    count, kind = columns // 2, "bf16" if shape.dtype is dtypes.bfloat16 else "f16"
+    registers = ", ".join(f"%{i}" for i in range(count))
+    sums = ", ".join(f'"+f"(sums[{i}])' for i in range(count))
+    with code.block(f"auto multiply = [](float (&sums)[{count}], u64 left, u64 right, u32 add)", ";"):
+        code.add(f'asm volatile("{{ .reg .pred add; setp.ne.b32 add, %{count + 2}, 0;"')
+        code.add(f'    "wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} {{{registers}}},"')
+        code.add(f'    "%{count}, %{count + 1}, add, 1, 1, {across[0]}, {across[1]}; }}"')
+        code.add(f'    : {sums} : "l"(left), "l"(right), "r"(add));')
+
+
+class _Epilogue:
+    """Each finishing thread keeps to eight neighbouring columns of a tile, and goes down its rows."""
+
+    def __init__(self, code: Code, shape: Matrices, columns: int) -> None:
+        self.code, self.shape, self.columns = code, shape, columns
+        kernel, self.integers = shape.kernel, Integers(shape.kernel)
+        self.roots = [store.value for store in kernel.stores]
+        self.rounded = cast(kernel.reductions[0], shape.dtype)
+        self.streams: list[Expr] = [
+            node
+            for node in walk(self.roots, lambda node: node is self.rounded)
+            if node.op == "load" and all(kernel.axes[node] & {*side.axes} for side in shape.sides)
+        ]
+
+    def expect(self) -> None:
+        """Brings the other operands into the cache, since few threads are there to wait for them."""
+        streams = [node for node in self.streams if not node.args and _PREFETCH]
+        with self.code.block("auto expect = [&](u32 thread, u32 row, u32 column)", ";"):
+            if streams:
+                with self._outputs(1) as (output,):
+                    for node in streams:
+                        self.code.add(f"prefetch({output.point.address(node.attr)});")
+
+    def finish(self) -> None:
+        code, kind = self.code, scalars.ctype(self.shape.dtype)
+        loaded = sum(node.dtype.itemsize * _WIDTH for node in self.streams)
+        with (
+            code.block("auto finish = [&](u32 thread, u32 row, u32 column, const u16* results)", ";"),
+            self._outputs(4 if loaded <= 48 else 2 if loaded <= 96 else 1) as outputs,
+        ):
+            for output in outputs:
+                output.point.start_loads(self.roots)
+                pack = code.let("auto", f"load_pack<{kind}, {_WIDTH}>(results + {output.place})")
+                output.point.known[self.rounded] = [f"{pack}.at[{i}]" for i in range(_WIDTH)]
+            for output in outputs:
+                for root in self.roots:
+                    output.point.values(root)
+                with code.when(*output.conditions):
+                    for store in self.shape.kernel.stores:
+                        output.point.store(store)
+
+    @contextlib.contextmanager
+    def _outputs(self, together: int) -> Iterator[list[_Output]]:
+        """A loop over a thread's rows, which takes a few `together`."""
+        code, (left, right) = self.code, self.shape.sides
+        abreast = self.columns // _WIDTH
+        step = _FINISHING // abreast
+        at = code.let("u32", f"thread % {abreast} * {_WIDTH}")
+        column, inside = self._positions(right, f"column + {at}", _WIDTH, self.columns)
+        top = Point(code, self.shape.kernel, self.integers, column, right.axes[-1], _WIDTH)
+        code.add("#pragma unroll 1")
+        with code.block(f"for (u32 line = thread / {abreast}; line < {_ROWS}; line += {together * step})"):
+            outputs = []
+            for i in range(together):
+                line, in_tile = code.clamp(f"line + {i * step}", _ROWS - 1, _ROWS % (together * step) == 0)
+                row, row_inside = self._positions(left, f"row + {line}", 1, _ROWS)
+                place = f"{line} * {self.columns + _WIDTH} + {at}"
+                outputs.append(_Output(top.moved(row), place, (inside, in_tile, row_inside)))
+            yield outputs
+
+    def _positions(self, side: Side, at: str, width: int, tile: int) -> tuple[dict[int, str], str | None]:
+        at, inside = self.code.clamp(at, side.rows - width, side.rows % tile == 0)
+        sizes = [self.shape.kernel.shape[axis] for axis in side.axes]
+        return dict(zip(side.axes, self.code.unravel(at, sizes))), inside
