@@ -9,6 +9,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, settings
 
 # The references use NumPy's BLAS, whose spinning threads would fight the workers for cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -16,6 +17,11 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import adjoin as aj
 
 pytest_plugins = ["adjoin.testing.plugin"]
+
+# The same examples in every run, unless `--hypothesis-profile=fresh` asks for others.
+settings.register_profile("fresh", deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile("seeded", settings.get_profile("fresh"), derandomize=True)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,83 @@
-"""Random programs: whatever the compiler inlines, fuses and overwrites, it must agree with NumPy."""
+"""Random programs: eager, compiled and a float64 reference must agree, on results, writes and gradients.
 
+The reference is NumPy on complex numbers, whose tiny imaginary parts carry a derivative along. How far a result
+may be off is found by running it again with every rounding exaggerated, so cancellation and near ties widen the
+bound of just the programs that have them.
+"""
+
+import functools
+import math
 import os
+import types
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import adjoin as aj
+from adjoin.core import dtypes
+from adjoin.nn import functional as F
+from adjoin.testing import layouts
+from adjoin.testing.accuracy import float_info, precise
 from adjoin.testing.reference import ReferenceBackend
 
-PROGRAMS = int(os.environ.get("ADJOIN_TEST_PROGRAMS", "60"))
-SIZES = [1, 2, 3, 4, 6, 12, 17]
+PROGRAMS = int(os.environ.get("ADJOIN_TEST_PROGRAMS", "40"))
+INPUTS = 3
+SIZES = [3, 2, 4, 1, 6, 12, 17, 1, 2, 3, 4, 5, 8, 33, 0]
+DTYPES = (
+    [aj.float32] * 6 + [aj.float64] * 4 + [aj.float16, aj.bfloat16, aj.int32, aj.int64, aj.uint8, aj.bool]
+)
+LAYOUTS = [aj.asarray, aj.asarray, layouts.transposed, layouts.sliced, layouts.misaligned]
+TINY = 2.0**-100
+EXAGGERATION = 8
+
+MOVES = [
+    "{x}[{key}]",
+    "{x}[{picking}]",
+    "{x}.reshape({reshaped})",
+    "xp.permute_dims({x}, {order})",
+    "xp.broadcast_to({x}, {wider})",
+    "xp.pad({x}, {widths})",
+    "xp.roll({x}, {small}, axis={axis})",
+    "xp.take({x}, xp.asarray({picks}), axis={axis})",
+    "xp.max({x}, axis={axes}, keepdims={flag})",
+    "xp.min({x}, axis={axes}, keepdims=True)",
+    "xp.argmax({x}, axis={axis}, keepdims={flag})",
+    "xp.sort({x}, axis={axis})",
+    "xp.tril({x}.mT)",
+    "relu({x})",
+]
+"""Steps that round nothing."""
+SUMS = [
+    "{x} + {y}",
+    "{x} - {y}",
+    "{x} * {y}",
+    "{x} * {small}",
+    "{x} - {y}.reshape({x}.shape)",
+    "{x} / ({y} * {y} + 1.5)",
+    "xp.sin({x})",
+    "xp.tanh({x})",
+    "xp.maximum({x}, {y})",
+    "xp.where(xp.less({x}, {y}), {x}, {z})",
+    "xp.astype({x}, xp.{dtype})",
+    "xp.sum({x}, axis={axes}, keepdims={flag})",
+    "{x} - xp.mean({x}, axis={axes}, keepdims=True)",
+    "{x} / xp.sqrt(xp.var({x}, axis={axes}, keepdims=True) + 1)",
+    "softmax({x}, {axis})",
+    "xp.cumulative_sum({x}, axis={axis})",
+    "xp.concat([{x}, {y}], axis={axis})",
+    "xp.stack([{x}, {y}, {x}], axis={axis})",
+    "{x} @ {y}",
+    "{x} @ {y}.mT",
+    "{x}.mT @ {y}",
+    "assigned({x}, at[{key}], {y}[{key}])",
+    "assigned({x}, at[{key}], xp.sum({y}))",
+    "assigned({x}, at[{picking}], {y}[{picking}])",
+    "increased({x}, at[{key}], {y}[{key}])",
+    "xp.random.{distribution}({x}.shape)",
+]
 
 
 class Cramped(ReferenceBackend):
@@ -24,137 +92,295 @@ class Cramped(ReferenceBackend):
         return min(5, reduction.length // 4)
 
 
-@pytest.fixture(params=["under test", "cramped"], autouse=True)
-def target(request, device):
-    with aj.Device("cramped", Cramped()) if request.param == "cramped" else device:
-        yield
-
-
-def draw_slices(rng, shape):
-    def draw(size):
-        start = int(rng.integers(size))
-        bounds = start, int(rng.integers(start, size)) + 1, int(rng.choice([1, 1, 2]))
-        return [slice(None), slice(None), slice(*bounds), slice(None, None, -1)][rng.integers(4)]
-
-    return tuple(map(draw, shape))
-
-
-def draw_shape(rng, size):
-    shape = []
-    for _ in range(rng.integers(3)):
-        shape.append(int(rng.choice([n for n in range(1, size + 1) if size % n == 0])))
-        size //= shape[-1]
-    return (*shape, size)
-
-
-def assigned(xp, x, key, value):
+def assigned(x, key, value):
     x = x.copy()
     x[key] = value
     return x
 
 
-def draw_op(rng, x, y):
-    """A function of an array namespace and two arrays shaped like `x` and `y`. It may turn out not to fit."""
-    axis = int(rng.integers(x.ndim)) if x.ndim else None
-    axes = tuple(a for a in range(x.ndim) if rng.random() < 0.5)
-    keep, key, order = bool(rng.integers(2)), draw_slices(rng, x.shape), rng.permutation(x.ndim).tolist()
-    shape = draw_shape(rng, x.size)
-    widths = [tuple(rng.integers(3, size=2).tolist()) for _ in x.shape]
-    picks = rng.integers(x.shape[axis], size=5) if x.ndim else None
-    ops = [
-        lambda xp, x, y: x + y,
-        lambda xp, x, y: x * xp.tanh(y),
-        lambda xp, x, y: x - y.reshape(x.shape),
-        lambda xp, x, y: xp.sin(x) + 0.5,
-        lambda xp, x, y: x.sum(axis=axes, keepdims=keep) * 0.25,
-        lambda xp, x, y: x - x.mean(axis=axes, keepdims=True),
-        lambda xp, x, y: x * xp.tanh(x.max(axis=axes, keepdims=True)),
-        lambda xp, x, y: x / xp.sqrt(x.var(axis=axes, keepdims=True) + 1),
-        lambda xp, x, y: x[key],
-        lambda xp, x, y: x.reshape(shape),
-        lambda xp, x, y: xp.permute_dims(x, order),
-        lambda xp, x, y: xp.broadcast_to(x, (2, *x.shape)),
-        lambda xp, x, y: xp.pad(x, widths),
-        lambda xp, x, y: xp.concat([x, y], axis=axis),
-        lambda xp, x, y: xp.stack([x * 2, y, x], axis=axis),
-        lambda xp, x, y: xp.take(x, xp.asarray(picks), axis=axis),
-        lambda xp, x, y: xp.tanh(x @ y.mT),
-        lambda xp, x, y: xp.tanh(x.mT @ y),
-        lambda xp, x, y: assigned(xp, x, key, y[key] * 2),
-        lambda xp, x, y: assigned(xp, x, key, y.mean()),
-        lambda xp, x, y: assigned(xp, x, (slice(None),) * axis + (np.unique(picks),), y.mean()),
-    ]
-    return ops[rng.integers(len(ops))]
+def increased(x, key, value):
+    x = x.copy()
+    x[key] += value
+    return x
 
 
-def draw_program(rng):
-    """Input arrays, and a function of them that gives some results and a new value for each input."""
-    shape = tuple(rng.choice(SIZES, size=rng.integers(1, 4)).tolist())
-    inputs = [rng.standard_normal(shape) for _ in range(3)]
-    values, steps = list(inputs), []
-    while len(steps) < 14:
-        i, j = (len(values) - 1 - min(int(rng.exponential(3)), len(values) - 1) for _ in range(2))
-        op = draw_op(rng, values[i], values[j])
+ADJOIN = {"xp": aj, "relu": F.relu, "softmax": F.softmax}
+ADJOIN |= {"at": np.s_, "assigned": assigned, "increased": increased}
+
+
+# The reference. Floats are complex128 and all else int64. Only the real part decides a comparison.
+
+
+def extreme(find, x, axis, keepdims):
+    best = find(x.real, axis=axis, keepdims=True)
+    if np.iscomplexobj(x):  # ties share the derivative
+        best = best + 1j * np.mean(x.imag, axis=axis, keepdims=True, where=x.real == best)
+    return best if keepdims else best.squeeze(axis)
+
+
+def reference_softmax(x, axis):
+    powers = np.exp(x - x.real.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+class Reference(types.SimpleNamespace):
+    def __getattr__(self, name):
+        return getattr(np if name not in map(str, DTYPES) else aj, name)
+
+
+REFERENCE = ADJOIN | {
+    "xp": Reference(
+        max=functools.partial(extreme, np.max),
+        min=functools.partial(extreme, np.min),
+        maximum=lambda x, y: extreme(np.max, np.stack(np.broadcast_arrays(x, y)), 0, False),
+        less=lambda x, y: x.real < y.real,
+        argmax=lambda x, **options: np.argmax(x.real, **options),
+        sort=lambda x, axis: np.take_along_axis(x, np.argsort(x.real, axis, stable=True), axis),
+        var=lambda x, **options: np.mean((x - np.mean(x, **options)) ** 2, **options),
+        astype=lambda x, dtype: x,
+    ),
+    "relu": lambda x: np.where(x.real > 0, x, 0),
+    "softmax": reference_softmax,
+}
+
+
+def stored(array, dtype):
+    array = np.asarray(array)
+    if dtype.is_float:
+        return array.astype(complex)
+    return dtypes.converted(array.real, dtype).astype(np.int64)
+
+
+def rounding(*types):
+    return max([float(float_info(dtype).eps) for dtype in types if dtype.is_float], default=0)
+
+
+def shaken(array, size, seed):
+    """`array` with errors of up to `size`. Equal elements get equal ones, so exact ties remain."""
+    real, slope = array.real, array.imag / TINY
+    slope = slope + size * (1 + abs(slope)) * np.sin((real + 2 * slope + 1) * seed)
+    return np.asarray(real + size * (1 + abs(real)) * np.sin(real * seed) + 1j * TINY * slope)
+
+
+class Step(NamedTuple):
+    code: str
+    shape: tuple[int, ...]
+    dtype: aj.DType
+    rounding: float
+
+
+class Program(NamedTuple):
+    """Values are named v0, v1 and so on: the inputs, then the steps. The last is a loss."""
+
+    arrays: list[np.ndarray]
+    layouts: list
+    steps: list[Step]
+    results: list[int]
+    updates: dict[int, int]
+    """For some inputs, the value that is written over them."""
+
+    def __repr__(self):
+        lines = [f"{layout.__name__}({x.dtype}{x.shape})" for x, layout in zip(self.arrays, self.layouts)]
+        lines += [step.code for step in self.steps]
+        return (
+            "".join(f"\nv{i} = {line}" for i, line in enumerate(lines)) + f"\n{self.results} {self.updates}"
+        )
+
+    def run(self, inputs):
+        values = {f"v{i}": x for i, x in enumerate(inputs)}
+        for step in self.steps:
+            values[f"v{len(values)}"] = eval(step.code, ADJOIN | values)
+        return list(values.values())
+
+    def reference(self, inputs, drawn, noise=0, seed=0):
+        """All values. Random ones are taken from `drawn`."""
+        values = {f"v{i}": x for i, x in enumerate(inputs)}
+        for step in self.steps:
+            value = drawn[len(values)] if "random" in step.code else eval(step.code, REFERENCE | values)
+            value = stored(value, step.dtype)
+            if noise and step.dtype.is_float:
+                value = shaken(value, noise * step.rounding, seed + 1234.5 * len(values))
+            values[f"v{len(values)}"] = value
+        return list(values.values())
+
+
+class Blanks(dict):
+    """Fills the blanks of a step on the value `x`, drawing each when it is first asked for."""
+
+    def __init__(self, draw, values, usable):
+        self.draw, self.values, self.usable = draw, values, usable
+        self.shape = values[self["x"]].shape
+
+    def pick(self, choices):
+        return self.draw(st.sampled_from(list(choices))) if len(choices) else np.empty(0)[0]
+
+    def part(self, size):
+        start = self.pick(range(size + 1))
+        bounded = f"{start % (size or 1)}:{self.pick(range(start, size + 1)) + 1}:{self.pick([1, 1, 2, 3])}"
+        return self.pick([":", bounded, "::-1", ":", bounded, str(start - 1), "None, :"])
+
+    def reshaped(self):
+        shape, size = [], math.prod(self.shape)
+        for _ in range(self.pick(range(3))):
+            shape.append(self.pick([n for n in range(1, size + 1) if size % n == 0] or [2]))
+            size //= shape[-1]
+        return (*shape, size)
+
+    def __missing__(self, name):
+        pick, names = self.pick, list(self.values)[::-1]
+        if name in ("x", "y", "z"):  # mostly recent values, so that chains grow long
+            fitting = [other for other in names if name == "x" or self.values[other].shape == self.shape]
+            return self.setdefault(name, pick([*fitting[:2] * 3, *fitting, *names]))
+        shape, axes = self.shape, range(len(self.shape))
+        fill = {
+            "flag": lambda: pick([False, True]),
+            "small": lambda: pick([2, 3, 1, 0]),
+            "dtype": lambda: pick(self.usable),
+            "distribution": lambda: pick(["uniform", "normal"]),
+            "axis": lambda: pick(axes),
+            "axes": lambda: tuple(axis for axis in axes if pick([True, False])),
+            "order": lambda: self.draw(st.permutations(axes)),
+            "key": lambda: ", ".join([*map(self.part, shape), "..."]),
+            "picks": lambda: [pick(range(-shape[self["axis"]], shape[self["axis"]])) for _ in range(5)],
+            "picking": lambda: (
+                ":, " * self["axis"] + str([*{i % shape[self["axis"]] for i in self["picks"]}])
+            ),
+            "reshaped": self.reshaped,
+            "wider": lambda: (2, *[pick([3, 1]) if size == 1 else size for size in shape]),
+            "widths": lambda: [(pick(range(3)), pick(range(3))) for _ in shape],
+        }
+        return self.setdefault(name, fill[name]())
+
+
+@st.composite
+def programs(draw, usable):
+    rng = np.random.default_rng(draw(st.integers(0, 2**16)))
+    shape = draw(
+        st.lists(st.sampled_from(SIZES), min_size=1, max_size=3).filter(lambda s: math.prod(s) < 2000)
+    )
+    kinds = [draw(st.sampled_from(usable if i else [x for x in usable if x.is_float])) for i in range(INPUTS)]
+    arrays = [(rng.normal(size=shape) if x.is_float else rng.integers(4, size=shape)) for x in kinds]
+    arrays = [array.astype(dtype.numpy) for array, dtype in zip(arrays, kinds)]
+    values = {f"v{i}": stored(precise(array), kinds[i]) for i, array in enumerate(arrays)}
+    specs = {f"v{i}": aj.asarray(array, device="meta") for i, array in enumerate(arrays)}
+    steps = []
+
+    def add(code, rounds=True):
+        """Adds a step, unless NumPy has no result for it, or adjoin none for its dtypes."""
         try:
-            value = np.asarray(op(np, values[i], values[j]))
-        except (ValueError, IndexError, TypeError):
+            with np.errstate(all="raise", under="ignore"):
+                value = None if "random" in code else np.asarray(eval(code, REFERENCE | values))
+        except (ValueError, IndexError, TypeError, FloatingPointError, RuntimeWarning):
+            return
+        try:
+            with aj.device("meta"):
+                spec = eval(code, ADJOIN | specs)
+        except TypeError:
+            return
+        value = stored(rng.random(spec.shape) if value is None else value, spec.dtype)
+        assert value.shape == spec.shape, code
+        is_tame = value.size <= 20_000 and value.ndim <= 5 and abs(value).max(initial=0) < 100
+        if spec.dtype in usable and (is_tame or "loss" in code):
+            operands = [specs[name].dtype for name in compile(code, "", "eval").co_names if name in specs]
+            steps.append(Step(code, spec.shape, spec.dtype, rounds * rounding(spec.dtype, *operands)))
+            values[f"v{len(values)}"], specs[f"v{len(specs)}"] = value, spec
+
+    for _ in range(draw(st.sampled_from([16, 8, 24]))):
+        template = draw(st.sampled_from(SUMS + MOVES))
+        try:
+            code = template.format_map(Blanks(draw, values, usable))
+        except IndexError:  # there is nothing to pick from
             continue
-        if 0 < value.size <= 20_000 and value.ndim <= 5:
-            values.append(value)
-            steps.append((op, i, j))
-    results = [-1, *rng.integers(len(values), size=2)]
-    updates = rng.choice([i for i, value in enumerate(values) if value.shape == shape], size=3)
-
-    def program(xp, *inputs):
-        values = list(inputs)
-        for op, i, j in steps:
-            value = op(xp, values[i], values[j])
-            values.append(np.asarray(value) if xp is np else value)
-        return [values[i] for i in results], [values[i] for i in updates]
-
-    return inputs, program
+        add(code, template in SUMS)
+    numbers = list(range(len(values)))[::-1]
+    results = [numbers[0], *draw(st.lists(st.sampled_from(numbers), min_size=2, max_size=2))]
+    updates = {}
+    for i in range(INPUTS):
+        fitting = [n for n in numbers if specs[f"v{n}"]._value.spec.plain() is specs[f"v{i}"]._value.spec]
+        if draw(st.booleans()):
+            updates[i] = draw(st.sampled_from(fitting))
+    widest = aj.float64 if aj.float64 in kinds else aj.float32
+    add(" + ".join(f"xp.sum(xp.sin(xp.astype(v{i}, xp.{widest})))" for i in results) + "  # loss")
+    return Program(arrays, [draw(st.sampled_from(LAYOUTS)) for _ in arrays], steps, results, updates)
 
 
-def assert_close(tensors, arrays):
-    for tensor, array in zip(tensors, arrays, strict=True):
-        np.testing.assert_allclose(tensor.numpy(), np.asarray(array), rtol=1e-9, atol=1e-9, strict=True)
+def assert_within(got, expected, others, floor, what):
+    """`got` is as near to `expected` as the `others` are, which were computed with larger errors."""
+    bound = 2 * max(abs(other - expected).max(initial=0) for other in others) + floor
+    np.testing.assert_allclose(got, expected, rtol=0, atol=bound, equal_nan=False, err_msg=what)
 
 
-@pytest.mark.parametrize("seed", range(PROGRAMS))
-def test_results_and_updates_in_place_match_numpy(seed):
-    arrays, program = draw_program(np.random.default_rng(seed))
-    state = [aj.asarray(array) for array in arrays]
+def check(program, device):
+    floats = [i for i, array in enumerate(program.arrays) if dtypes.from_numpy(array.dtype).is_float]
+    state = [layout(array) for array, layout in zip(program.arrays, program.layouts)]
 
-    @aj.compile
-    def step():
-        results, updates = program(aj, *[tensor.copy() for tensor in state])
-        for tensor, update in zip(state, updates):
-            tensor[...] = update
-        return results
+    def step(first):
+        def loss(*inputs):
+            values = program.run(inputs)
+            return values[-1], values
 
-    found, expected = [], []
-    for _ in range(2):
-        results, arrays = program(np, *arrays)
-        found += step()
-        expected += results
-    assert_close(found + state, expected + arrays)
-    assert step.traces == 1
+        # One input is an argument, and the others are state.
+        inputs = [first, *state[1:]]
+        gradients, values = aj.grad(loss, floats, has_aux=True)(*[x.copy() for x in inputs])
+        for i, source in program.updates.items():
+            inputs[i][...] = values[source]
+        return [values[i] for i in program.results], gradients
+
+    def outcome(function):
+        device.seed(0)
+        state[:] = [layout(array).copy() for array, layout in zip(program.arrays, program.layouts)]
+        results, gradients = function(state[0])
+        return [*results, *state], gradients
+
+    compiled = aj.compile(step)
+    outcomes = {"eager": outcome(step), "compiled": outcome(compiled), "replayed": outcome(compiled)}
+    assert compiled.traces == 1
+    for first, again in zip(*[[*found, *slopes] for found, slopes in list(outcomes.values())[1:]]):
+        assert first.numpy().tobytes() == again.numpy().tobytes()
+
+    device.seed(0)
+    drawn = {
+        number: eval(step.code, ADJOIN, {f"v{i}": x for i, x in enumerate(program.arrays + program.steps)})
+        for number, step in enumerate(program.steps, INPUTS)
+        if "random" in step.code
+    }
+    drawn = {number: x.numpy() for number, x in drawn.items()}
+    kinds = [dtypes.from_numpy(array.dtype) for array in program.arrays] + [s.dtype for s in program.steps]
+    rng = np.random.default_rng(0)
+    for position, moved in enumerate(floats):
+        direction = rng.normal(size=program.arrays[moved].shape)
+        inputs = [stored(precise(array), dtype) for array, dtype in zip(program.arrays, kinds)]
+        inputs[moved] = inputs[moved] + 1j * TINY * direction
+        exact = program.reference(inputs, drawn)
+        noisy = [
+            program.reference(inputs, drawn, sign * EXAGGERATION, seed)
+            for sign in (1, -1)
+            for seed in (1e5, 3e6, 7e7)
+        ]
+        for name in "eager", "compiled":
+            found, gradients = outcomes[name]
+            assert gradients[position].dtype is kinds[moved]
+            terms = precise(gradients[position].numpy()) * direction
+            exact_slope, *slopes = (values[-1].imag / TINY for values in [exact, *noisy])
+            floor = 4 * rounding(*kinds) * np.linalg.norm(terms)
+            assert_within(terms.sum(), exact_slope, slopes, floor, f"the {name} gradient of v{moved}")
+            sources = [*program.results, *[program.updates.get(i, i) for i in range(INPUTS)]]
+            for x, i in zip(found, sources if position == 0 else ()):
+                assert (x.shape, x.dtype) == (exact[i].shape, kinds[i])
+                others = [values[i].real for values in noisy]
+                floor = 0 if i < INPUTS else 4 * rounding(kinds[i]) * abs(exact[i]).max(initial=1)
+                assert_within(precise(x.numpy()), exact[i].real, others, floor, f"{name} v{i}")
 
 
-@pytest.mark.parametrize("seed", range(PROGRAMS // 2))
-def test_gradients_match_finite_differences(seed):
-    rng = np.random.default_rng(10**6 + seed)
-    arrays, program = draw_program(rng)
+@pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::numpy.exceptions.ComplexWarning")
+@pytest.mark.parametrize("target", ["under test", "cramped"])
+def test_eager_and_compiled_match_the_reference(target, device):
+    device = aj.Device("cramped", Cramped()) if target == "cramped" else device
 
-    def loss(xp, *inputs):
-        return sum(xp.sin(result).mean() for result in program(xp, *inputs)[0])
+    @settings(max_examples=PROGRAMS)
+    @given(programs([dtype for dtype in DTYPES if dtype in device.backend.dtypes]))
+    def agree(program):
+        with device:
+            check(program, device)
 
-    gradient = aj.grad(lambda *inputs: loss(aj, *inputs), argnums=(0, 1, 2))
-    tensors = [aj.asarray(array) for array in arrays]
-    compiled = aj.compile(gradient)(*tensors)
-    direction = [rng.standard_normal(array.shape) for array in arrays]
-    ahead, behind = (loss(np, *[a + h * d for a, d in zip(arrays, direction)]) for h in (1e-6, -1e-6))
-    slope = sum(np.sum(g.numpy() * d) for g, d in zip(compiled, direction))
-    assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-5, abs=1e-6)
-    if seed % 4 == 0:
-        assert_close(compiled, gradient(*tensors))
+    agree()

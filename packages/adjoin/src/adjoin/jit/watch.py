@@ -1,5 +1,6 @@
 """Watching user code while it is traced: what it can reach, what it changes, and what no replay could do."""
 
+import gc
 import os
 import pickle
 import random
@@ -67,8 +68,10 @@ class Watch:
         """Calls `function`. Raises if it does something that a replay could not."""
         numpy_state = pickle.dumps(np.random.get_state())
         profiler: Any = sys.getprofile()
-        sys.setprofile(self._on_event)
+        collecting = gc.isenabled()
         try:
+            gc.disable()  # finalizers and the collector's callbacks would pass for the function's own code
+            sys.setprofile(self._on_event)
             result = function()
         except TraceError as error:
             lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_tb(error.__traceback__)]
@@ -77,6 +80,8 @@ class Watch:
             raise
         finally:
             sys.setprofile(profiler if callable(profiler) else None)
+            if collecting:
+                gc.enable()
             if hasattr(profiler, "enable"):  # cProfile's hook is not a function
                 profiler.enable()
         reach = self.snapshot.reach
