@@ -5,15 +5,19 @@ import array
 import collections
 import contextlib
 import contextvars
+import copy
 import dataclasses
 import enum
 import functools
+import gc
 import io
 import itertools
 import logging
+import operator
 import os
 import queue
 import random
+import string
 import sys
 import threading
 import types
@@ -599,3 +603,132 @@ def test_an_attribute_that_comes_as_another_goes():
 def test_an_attribute_in_a_format_string():
     holder = Plain(2)
     follows(lambda x: x * int("{0.gain}".format(holder)), lambda: setattr(holder, "gain", 5))  # noqa: UP030, UP032
+
+
+def test_an_attribute_of_a_tensor_that_is_an_argument():
+    f = aj.compile(lambda x: x * getattr(x, "gain", 2))
+    found = []
+    for gain in None, 5, 5, 7, None, 5:
+        x = aj.ones(())
+        vars(x).update({"gain": gain} if gain else {})
+        found += [f(x).item(), f(x).item()]
+    x.gain = 7
+    assert (found[::2], found[1::2], f(x).item(), f.traces) == (*[[2, 5, 5, 7, 2, 5]] * 2, 7, 3)
+
+
+def function_with_attributes():
+    return lambda: None
+
+
+def module_whose_code_runs():
+    module = types.ModuleType("settings")
+    exec("def run(): pass", vars(module))
+    return module
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nn.Parameter(aj.ones(())),
+        lambda: object.__new__(Slotted),
+        lambda: type("Settings", (), {}),
+        function_with_attributes,
+        module_whose_code_runs,
+        threading.local,
+    ],
+)
+def test_an_attribute_that_is_added_later(make):
+    holder = make()
+
+    def f(x):
+        getattr(holder, "run", int)()
+        return x * getattr(holder, "gain", 2)
+
+    follows(f, lambda: setattr(holder, "gain", 5))
+
+
+def test_a_global_that_is_added_later(monkeypatch):
+    follows(lambda x: x * globals().get("LATE", 2), lambda: monkeypatch.setitem(globals(), "LATE", 5))
+
+
+def test_a_tensor_with_attributes_in_the_place_of_one_without():
+    holder, tagged = Plain(aj.ones(())), aj.ones(())
+    tagged.factor = 5
+    follows(
+        lambda x: holder.gain * getattr(holder.gain, "factor", 2), lambda: setattr(holder, "gain", tagged)
+    )
+
+
+def test_attributes_that_the_function_gives_to_tensors():
+    holder = Plain(None)
+
+    @aj.compile
+    def f(x):
+        result = x * 2
+        holder.gain.seen, result.unit = True, "metres"
+        return result
+
+    for _ in range(3):
+        holder.gain = aj.ones(())
+        assert (f(aj.ones(())).unit, holder.gain.seen) == ("metres", True)
+    x = aj.ones(())
+    with pytest.raises(aj.TraceError, match="cannot add the attribute seen"):
+        aj.compile(lambda x: setattr(x, "seen", True))(x)
+    assert not vars(x)
+    with pytest.raises(aj.TraceError, match="Tensor in its attribute mask"):
+        aj.compile(lambda x: (y := x * 2, setattr(y, "mask", x > 0)))(x)
+
+
+def test_an_object_that_changes_its_class_or_its_dict():
+    first, second = (type("Settings", (), {"gain": gain}) for gain in (2, 5))
+    holder, plain = first(), Plain(2)
+    follows(lambda x: x * holder.gain, lambda: setattr(holder, "__class__", second))
+    follows(lambda x: x * plain.gain, lambda: setattr(plain, "__dict__", {"gain": 5}))
+
+
+@dataclasses.dataclass
+class Record:
+    gain: int
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        operator.attrgetter("gain"),
+        functools.partial(string.Formatter().format, "{0.gain}"),
+        functools.partial(lambda get, name, holder: get(holder, name), getattr, "gain"),
+        lambda holder: eval("holder.gain"),
+        lambda holder: repr(copy.copy(holder))[-2],
+        lambda holder: repr(dataclasses.replace(holder))[-2],
+    ],
+)
+def test_an_attribute_that_only_other_code_names(read):
+    holder = Record(2)
+    follows(lambda x: x * int(read(holder)), lambda: setattr(holder, "gain", 5))
+
+
+def test_objects_of_the_standard_library():
+    options, template = argparse.Namespace(), string.Template("2")
+    follows(lambda x: x * (5 if "fast" in options else 2), lambda: setattr(options, "fast", True))
+    follows(lambda x: x * int(template.substitute()), lambda: setattr(template, "template", "5"))
+
+
+def test_the_level_of_a_logger():
+    def f(x):
+        return x * (5 if logging.getLogger("guards.inner").isEnabledFor(logging.INFO) else 2)
+
+    logging.getLogger("guards").setLevel(logging.ERROR)
+    follows(f, lambda: logging.getLogger("guards").setLevel(logging.INFO))
+
+
+def test_the_garbage_collector_is_no_part_of_the_function(monkeypatch):
+    collections_seen = []
+    gc.callbacks.append(lambda phase, info: collections_seen.append(phase))
+    try:
+        follows(
+            lambda x: x * GAIN * bool([[] for _ in range(10_000)]),
+            lambda: monkeypatch.setitem(globals(), "GAIN", 5),
+        )
+    finally:
+        gc.callbacks.pop()
+    assert gc.isenabled()

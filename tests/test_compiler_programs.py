@@ -1,8 +1,8 @@
 """Random programs: eager, compiled and a float64 reference must agree, on results, writes and gradients.
 
-The reference is NumPy on complex numbers, whose tiny imaginary parts carry a derivative along. How far a result
-may be off is found by running it again with every rounding exaggerated, so cancellation and near ties widen the
-bound of just the programs that have them.
+The reference is NumPy on complex numbers, whose tiny imaginary parts carry a derivative along. How far a
+result may be off is found by running it again with every rounding exaggerated, so cancellation and near ties
+widen the bound of just the programs that have them.
 """
 
 import functools
@@ -141,6 +141,7 @@ REFERENCE = ADJOIN | {
     ),
     "relu": lambda x: np.where(x.real > 0, x, 0),
     "softmax": reference_softmax,
+    "assigned": lambda x, key, value: assigned(x.astype(np.result_type(x, value)), key, value),
 }
 
 

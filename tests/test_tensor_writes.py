@@ -5,6 +5,7 @@ import operator
 import pytest
 
 import adjoin as aj
+from adjoin import nn
 from adjoin.testing.reference import ReferenceBackend
 
 SIZE = 2**18
@@ -155,3 +156,34 @@ def test_a_refused_write_changes_nothing():
     with pytest.raises(IndexError, match="index 3 is out of range"):
         x[3] = 0
     assert x.tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("part", [lambda x: x[0], lambda x: x.detach(), lambda x: x.T.detach()[1:]])
+def test_a_replay_protects_what_it_takes_from_a_state_dict(part):
+    layer, f = nn.Linear(2, 2), aj.compile(part)
+    for _ in range(2):
+        free = f(aj.ones((2, 2)))
+        free += 1
+        protected = f(layer.state_dict()["weight"])
+        with pytest.raises(RuntimeError, match="detached from a parameter"):
+            protected += 1
+
+
+def test_a_replay_returns_views_as_views():
+    f, whole = aj.compile(lambda x: x[0]), aj.zeros((2, 2, 2))
+    for x in whole[0], whole[0].copy(), whole[1]:
+        with pytest.raises(RuntimeError, match="is a view"):
+            f(x)[0] = 1
+
+
+def test_a_replay_refuses_the_writes_that_eager_code_does():
+    layer, whole = nn.Linear(2, 2), aj.zeros((2, 2))
+    assign, increase = aj.compile(lambda x: x.__setitem__(0, 1)), aj.compile(lambda x: x.__iadd__(1))
+    assign(aj.zeros(2)), increase(aj.zeros(2))
+    with pytest.raises(RuntimeError, match="is a view"):
+        assign(whole[0])
+    with pytest.raises(RuntimeError, match="detached from a parameter"):
+        increase(layer.state_dict()["bias"])
+    row = increase(whole[0])
+    row[0] = 5
+    assert (row.tolist(), whole.tolist()) == ([5, 1], [[0, 0], [0, 0]])

@@ -11,13 +11,11 @@ from adjoin.core.tensor import require_tensors
 class Parameter(Tensor):
     """A tensor that a module owns and an optimizer trains. Assignment keeps it the same object."""
 
-    _is_state = True
-
     def __init__(self, data: Tensor, requires_grad: bool = True) -> None:
         require_tensors("Parameter", data)
         _refuse_tracing()
         super().__init__(data._value)
-        self.requires_grad = requires_grad
+        self._is_state, self.requires_grad = True, requires_grad
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         _refuse_tracing()

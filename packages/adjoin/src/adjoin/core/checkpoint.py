@@ -48,6 +48,10 @@ class _Recorder(Interpreter):
     def resolve(self, tensor: Tensor) -> Tensor:
         return tensor if self.outer is None else self.outer.resolve(tensor)
 
+    def note_write(self, tensor: Tensor, op: str) -> None:
+        if self.outer is not None:
+            self.outer.note_write(tensor, op)
+
     def constant(self, value: Value) -> Value:
         return value if self.outer is None else self.outer.constant(value)
 

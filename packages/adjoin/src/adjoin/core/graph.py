@@ -69,6 +69,9 @@ class Interpreter:
         """The tensor that stands for `tensor` here. Reads and writes both go to it."""
         return tensor
 
+    def note_write(self, tensor: "Tensor", op: str) -> None:
+        """Hears of a user's write to `tensor`, which is about to happen."""
+
     def constant(self, value: Value) -> Value:
         """Brings in host data."""
         raise TraceError("an op's definition cannot hold host data; build it with full or arange")

@@ -82,17 +82,29 @@ class Tensor:
 
     __array_ufunc__ = None  # so that `array + tensor` comes to the tensor
 
-    _origin: Any = None
-    """None if it takes no gradients, else `LEAF` or the `tape.Edge` that they go to."""
-    _base: weakref.ref[Tensor] | None = None
-    """The tensor that this is a view of, and that an item assignment would be meant for."""
-    _alias_of: weakref.ref[Tensor] | None = None
-    """The parameter or buffer that this was detached from, and that any write would be meant for."""
-    _is_state = False
-    """Whether it is a parameter or a buffer."""
+    # `__dict__` thus holds only the attributes that users add, which `aj.compile` watches.
+    __slots__ = ("__dict__", "__weakref__", "_alias_of", "_base", "_is_state", "_origin", "_value")
 
     def __init__(self, value: Value) -> None:
         self._value = value
+        self._origin: Any = None
+        """None if it takes no gradients, else `LEAF` or the `tape.Edge` that they go to."""
+        self._base: weakref.ref[Tensor] | None = None
+        """The tensor that this is a view of, and that an item assignment would be meant for."""
+        self._alias_of: weakref.ref[Tensor] | None = None
+        """The parameter or buffer that this was detached from, and that any write would be meant for."""
+        self._is_state = False
+        """Whether it is a parameter or a buffer."""
+
+    def _mark_view_of(self, source: Tensor) -> None:
+        self._base = source._base if source._base and source._base() is not None else weakref.ref(source)
+        self._alias_of = source._alias_of
+
+    def _mark_detached_from(self, source: Tensor) -> None:
+        self._alias_of = weakref.ref(source) if source._is_state else source._alias_of
+
+    def _is_read_only(self) -> bool:
+        return self._alias_of is not None and self._alias_of() is not None
 
     def _current(self) -> Tensor:
         tracer = modes.tracer

@@ -17,7 +17,7 @@ import numpy as np
 
 _CORE = Path(__file__).parents[1]
 _TRUSTED = tuple(str(_CORE / part) for part in ("backend", "compiler", "core", "jit", "ops", "random.py"))
-_TRUSTED += str(Path(np.__file__).parent), "<frozen "
+_TRUSTED += (str(Path(np.__file__).parent),)
 _STANDARD = sysconfig.get_path("stdlib")
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 
@@ -30,10 +30,16 @@ _SIMPLE_LOADS = (*_VARIABLE_LOADS, "LOAD_GLOBAL", "LOAD_CONST")
 
 
 @cache
+def is_standard(filename: str) -> bool:
+    """Whether a file belongs to Python's standard library."""
+    is_installed = filename.startswith(_INSTALLED) or "site-packages" in filename
+    return filename.startswith((_STANDARD, "<frozen ")) and not is_installed
+
+
+@cache
 def is_library(filename: str) -> bool:
     """Whether a file belongs to Python, NumPy or adjoin's core, whose own data does not shape a trace."""
-    standard = filename.startswith(_STANDARD) and not filename.startswith(_INSTALLED)
-    return filename.startswith(_TRUSTED) or (standard and "site-packages" not in filename)
+    return filename.startswith(_TRUSTED) or is_standard(filename)
 
 
 def is_own(module: str) -> bool:

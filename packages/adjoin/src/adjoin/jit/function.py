@@ -34,6 +34,7 @@ _KEY_PARTS = (
     "the default device",
     "the arguments' shapes, dtypes or devices",
     "the arguments' requires_grad",
+    "which arguments are parameters, are detached from them or have attributes",
 )
 
 
@@ -106,7 +107,13 @@ class Compiled(Generic[P, R]):
             form = outline(structure, roots)
         specs = tuple([tensor._value.spec.plain() for tensor in tensors])
         origins = tuple([type(tensor._origin) for tensor in tensors])
-        key = form, modes.grad, modes.autocast, modes.tf32, modes.devices[-1:], specs, origins
+        marks: object = None
+        for tensor in tensors:
+            if tensor._is_state or tensor._alias_of or tensor.__dict__:
+                marks = tuple([(type(t), t._is_state, t._is_read_only(), not t.__dict__) for t in tensors])
+                roots += [t for t in tensors if t.__dict__]  # their attributes are watched as any object's
+                break
+        key = form, modes.grad, modes.autocast, modes.tf32, modes.devices[-1:], specs, origins, marks
         with self._lock:
             for trace in self._by_key.get(key, ()):
                 if trace.surely_holds(roots, tensors):
@@ -163,6 +170,7 @@ class Compiled(Generic[P, R]):
             with using(tracer=tracer):
                 result = watch.run(lambda: self._function(*args, **kwargs))
             _refuse_changed_arguments(structure, tensors, copies)
+            _refuse_new_attributes([t for t in tensors if watch.snapshot.path_of(t) is None])
             trace = Trace(self._name, tracer, watch, tensors, result, self._arena)
             self._refuse_endless_changes(key, trace)
             trace.start(roots, tensors)
@@ -204,6 +212,16 @@ def _refuse_changed_arguments(structure: nest.Structure, tensors: Sequence[Tenso
         raise TraceError(
             "a compiled function cannot change the entries of a list, dict or dataclass argument; "
             "return the new values, or write into the tensors with `x[...] = value`"
+        )
+
+
+def _refuse_new_attributes(arguments: Sequence[Tensor]) -> None:
+    """These had none before the call."""
+    if names := [name for tensor in arguments for name in vars(tensor)]:
+        for tensor in arguments:
+            vars(tensor).clear()
+        raise TraceError(
+            f"a compiled function cannot add the attribute {names[0]} to an argument; return the value"
         )
 
 

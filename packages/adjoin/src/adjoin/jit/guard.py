@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 from adjoin.core.tensor import Tensor
-from adjoin.jit.places import Fields, Namespace, Place
+from adjoin.jit.places import MISSING, Fields, Namespace, Place, Tags
 from adjoin.jit.snapshot import Snapshot
 from adjoin.jit.tokens import is_plain, plain_token, tensor_token
+
+_attributes_of = attrgetter("__dict__")
 
 
 class _Peek:
@@ -45,16 +47,26 @@ class Guard:
         self.places = list(snapshot.places.values())
         self.tensors = snapshot.tensors + list(hidden)
         self.numbers = {tensor: i for i, tensor in enumerate(self.tensors)}
-        self._kinds = [(tensor, tensor._value.spec, type(tensor._origin)) for tensor in self.tensors]
-        self._sizes = [(place.container, len(place.before)) for place in self.places if place.sized]
+        self._tags = snapshot.tags
+        bare = [place.is_empty for place in snapshot.tags] + [False] * len(hidden)
+        self._kinds = [(t, t._value.spec, type(t._origin), is_bare) for t, is_bare in zip(self.tensors, bare)]
+        self._owners = snapshot.owners
+        self._classes = list(map(type, self._owners))
+        self._dicts = list(map(_attributes_of, self._owners))
+        sized = [p for p in self.places if p.sized and not (isinstance(p, Tags) and p.is_empty)]
+        self._sizes = [(place.container, len(place.before)) for place in sized]
         # Loops see the order of a dict's keys. Among an object's attributes, a new one shows as the last.
-        filled = [place for place in self.places if place.sized and place.before]
+        filled = [place for place in sized if place.before]
         self._ordered = [place.container for place in filled if type(place) is Place]
         self._keys = [key for place in filled if type(place) is Place for key in place.before]
-        self._lasts = [(p.container, [*p.before][-1]) for p in filled if type(p) is Namespace]
+        self._lasts = [(p.container, [*p.before][-1]) for p in filled if type(p) in (Namespace, Tags)]
         self._probes = [probe for probe in snapshot.probes.values() if probe.kind == "data"]
         self._uncallable = snapshot.uncallable()
-        self._replaceable = {i for i, tensor in enumerate(snapshot.tensors) if tensor not in snapshot.shared}
+        fields = [place for place in self.places if isinstance(place, Fields)]
+        self._unset = [(place, name) for place in fields for name in place.names if name not in place.before]
+        self._replaceable = {
+            i for i, t in enumerate(snapshot.tensors) if bare[i] and t not in snapshot.shared
+        }
         self._items: list[tuple[Any, Any, Any]] = []
         self._fields: list[tuple[Any, Any, Any]] = []
         self._absent: list[tuple[Any, Any]] = []
@@ -82,7 +94,12 @@ class Guard:
             for container, key, expected in self._fields:
                 if getattr(container, key) is not expected:
                     return False
-        except (LookupError, AttributeError, ValueError):  # it has been deleted
+            # A thread-local has another `__dict__` on each thread, and anyone may assign one.
+            if not all(map(is_, map(_attributes_of, self._owners), self._dicts)):
+                return False
+        except (LookupError, AttributeError, ValueError, ReferenceError):  # it has been deleted
+            return False
+        if list(map(type, self._owners)) != self._classes:
             return False
         for container, size in self._sizes:
             if len(container) != size:
@@ -98,8 +115,15 @@ class Guard:
         for place, key in self._uncallable:
             if callable(place.get(key)):
                 return False
-        for tensor, spec, origin in self._kinds:
-            if tensor._value.spec is not spec or type(tensor._origin) is not origin:
+        for place, key in self._unset:
+            if place.get(key) is not MISSING:
+                return False
+        for tensor, spec, origin, bare in self._kinds:
+            if (
+                tensor._value.spec is not spec
+                or type(tensor._origin) is not origin
+                or (bare and tensor.__dict__)
+            ):
                 return False
         return not self._probes or all(probe.read() == probe.before for probe in self._probes)
 
@@ -124,8 +148,8 @@ class Guard:
             if not isinstance(new, Tensor) or new in self.numbers or new in successors:
                 return False
             successors[new] = number
-            _, spec, origin = self._kinds[number]
-            return number in self._replaceable and tensor_token(new) == (spec.plain(), origin)
+            _, spec, origin, _ = self._kinds[number]
+            return number in self._replaceable and tensor_token(new) == (spec.plain(), origin, type(old))
         if type(old) is type(new) is tuple and len(old) == len(new):
             return all(self._is_like(*pair, successors) for pair in zip(old, new))
         return is_plain(old) and is_plain(new) and plain_token(old) == plain_token(new)
@@ -145,4 +169,5 @@ class Guard:
         if self.numbers.get(self.tensors[number]) == number:
             del self.numbers[self.tensors[number]]
         self.tensors[number], self.numbers[tensor] = tensor, number
-        self._kinds[number] = tensor, tensor._value.spec, type(tensor._origin)
+        self._kinds[number] = tensor, tensor._value.spec, type(tensor._origin), True
+        self._tags[number].container = tensor.__dict__

@@ -59,6 +59,15 @@ class Namespace(Place):
         return f"{self.path}.{key}" if self.path else str(key)
 
 
+class Tags(Namespace):
+    """The attributes that users have put on a tensor, such as `p.lr_scale`."""
+
+    @property
+    def is_empty(self) -> bool:
+        """Then the guard has a quicker test, and another tensor may take the owner's place."""
+        return not self.before
+
+
 class ClassNamespace(Namespace):
     def __init__(self, owner: type, path: str) -> None:
         self.owner = owner

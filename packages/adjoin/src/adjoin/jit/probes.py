@@ -4,6 +4,7 @@ import gc
 import hashlib
 import operator
 from collections.abc import Callable
+from logging import Logger
 from typing import Any, NamedTuple
 
 
@@ -22,6 +23,10 @@ def digest(array: Any) -> object:
 
 def progress(iterator: Any) -> object:
     return operator.length_hint(iterator, -1), repr(iterator)
+
+
+def levels(logger: Logger) -> object:
+    return logger.disabled, logger.manager.disable, logger.getEffectiveLevel()
 
 
 class Cache:

@@ -1,7 +1,9 @@
 """Which attributes, on which objects, all the code that ran during a trace may have used."""
 
 import dis
+import sys
 from collections.abc import Iterator
+from logging import Logger
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
@@ -30,6 +32,12 @@ class Reach:
         self.all_attributes = False
         self._read: set[tuple[str, type | None]] = set()
         """Each attribute with the class of its object, or None where that is unknown."""
+        self._read_by_standard: set[str] = set()
+        """The attributes that the standard library may have used on its own objects."""
+        self.whole: set[type] = set()
+        """The classes whose instances it has taken apart, as `dataclasses.replace` does."""
+        self.loggers: list[Logger] = []
+        """Those that were asked for their level."""
         self.calls: dict[object, None] = {}
         """All that the rest follows from, in order."""
 
@@ -48,7 +56,8 @@ class Reach:
         if call in self.calls:
             return []
         self.calls[call] = None
-        self.codes[code, id(namespace)] = namespace
+        if code.co_name != "<module>":  # what `eval` runs gets its variables from the code that calls it
+            self.codes[code, id(namespace)] = namespace
         self.all_attributes |= names.reflects
         for use in uses:
             if kind := use.parameter and kinds[use.parameter]:
@@ -63,10 +72,32 @@ class Reach:
         self.attributes.update(found)
         return found
 
+    def add_standard(self, frame: FrameType, kinds: set[type]) -> list[str]:
+        """As `add`, for a function of the standard library that is given outside objects of `kinds`."""
+        call = frame.f_code, frozenset(kinds)
+        if call in self.calls:
+            return []
+        self.calls[call] = None
+        names = names_in(frame.f_code)
+        found = [use.name for use in names.uses]
+        self._read_by_standard.update(found)
+        self._read.update((name, kind) for name in found for kind in kinds)
+        # A `cached_property` only looks up the name that its caller has spelled out.
+        if names.reflects and frame.f_globals.get("__name__") != "functools":
+            self.whole |= kinds
+        return found
+
+    def add_logger(self, logger: Logger) -> None:
+        if logger not in self.calls:
+            self.calls[logger] = None
+            self.loggers.append(logger)
+
     def reads(self, kind: type | None, name: str, value: Any) -> bool:
         """Whether the code may use `value`, held by an instance of `kind`, or else by a class or module."""
         if kind is None:
             return name in self.attributes
+        if name in self._read_by_standard and kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+            return True
         is_read = (name, None) in self._read or (name, kind) in self._read
         return is_read or (name in self.called and callable(value))
 

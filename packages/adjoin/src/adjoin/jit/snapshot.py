@@ -9,10 +9,10 @@ import array
 import functools
 import gc
 import io
+import operator
 import os
 import pickle
 import sys
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Sequence
@@ -36,8 +36,8 @@ import numpy as np
 from adjoin.core import nest
 from adjoin.core.tensor import Tensor
 from adjoin.jit.code import is_library, is_library_container, is_own, may_be_reloaded, names_in
-from adjoin.jit.places import ClassNamespace, ContextCell, Elements, Fields, Namespace, Place, slots_of
-from adjoin.jit.probes import Cache, Probe, digest, progress
+from adjoin.jit.places import ClassNamespace, ContextCell, Elements, Fields, Namespace, Place, Tags, slots_of
+from adjoin.jit.probes import Cache, Probe, digest, levels, progress
 from adjoin.jit.reach import Reach
 from adjoin.jit.tokens import is_plain, plain_token, tensor_token
 from adjoin.ops.kernel import Elementwise
@@ -52,15 +52,12 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     functools.partialmethod: ("func", "args", "keywords"),
 }
 _C_METHODS = BuiltinMethodType, MethodWrapperType
+_GETTERS = operator.attrgetter, operator.methodcaller
 _CELL = ("cell_contents",)
 _CACHED = type(functools.cache(len))
 _SEALED = "adjoin.jit.", "logging"
 """The modules whose objects keep their own books, which no `getattr` in the user's code is after."""
 _GENERATORS = np.random.Generator, np.random.RandomState, np.random.BitGenerator
-
-
-def _tags_among(names: Iterable[str]) -> list[str]:
-    return sorted({name for name in names if name != "_value" and not hasattr(Tensor, name)})
 
 
 class Snapshot:
@@ -71,6 +68,10 @@ class Snapshot:
         self.tokens: list[object] = []
         self.paths: list[str] = []
         self.tensors: list[Tensor] = []
+        self.tags: list[Tags] = []
+        """The attributes of each tensor."""
+        self.owners: list[Any] = []
+        """The other objects whose `__dict__` is a place."""
         self.places: dict[object, Place] = {}
         """By the id of the object whose contents they are, negated for slots."""
         self.probes: dict[int, Probe] = {}
@@ -84,28 +85,45 @@ class Snapshot:
         self._waiting: dict[str, list[tuple[Place, type | None]]] = {}
         """For each name, the places and their owners' classes where no code has used it yet."""
         self._open: list[tuple[Place, type | None]] = []
-        self._tags = _tags_among(reach.attributes)
         self._drain()
         for (code, _), namespace in reach.codes.items():
             self._follow_globals(code, namespace)
+        for logger in reach.loggers:
+            self.paths.append(f"the level of logger {logger.name}")
+            self.tokens.append(self._probe(logger, self.paths[-1], levels, "data"))
         self._earlier = None
 
     def extend(self, frame: FrameType) -> None:
         """Takes in what a call can reach, just before it begins."""
-        reflected = self.reach.all_attributes
-        names = self.reach.add(frame)
+        if names := self.reach.add(frame):
+            if (frame.f_code, id(frame.f_globals)) in self.reach.codes:
+                self._follow_globals(frame.f_code, frame.f_globals)
+            self._reconsider(names)
+
+    def hand_over(self, frame: FrameType) -> None:
+        """Takes in a call of the standard library, which can reach only the objects that it is given."""
+        packs = [value if type(value) is tuple else [value] for value in frame.f_locals.values()]
+        given = [value for pack in packs for value in pack if id(value) in self.seen]
+        if kinds := {
+            type(value) for value in given if not isinstance(value, type | ModuleType | FunctionType)
+        }:
+            self._reconsider(self.reach.add_standard(frame, kinds))
+
+    def _reconsider(self, names: Iterable[str]) -> None:
+        """Follows what the reach has come to include: these `names`, and perhaps computed ones."""
         for name in names:
             for place, kind in self._waiting.pop(name, ()):
                 self._offer(place, kind, name)
-        if tags := [name for name in _tags_among(names) if name not in self._tags]:
-            self._tags += tags
-            for tensor in self.tensors:
-                self._follow_tags(tensor, self.path_of(tensor) or "", tags)
-        if self.reach.all_attributes and not reflected:
-            for place, kind in self._open:
+        self._drain()
+        if self.reach.all_attributes or self.reach.whole:
+            places, self._open = self._open, []
+            for place, kind in places:
                 self._follow_unnamed(place, kind)
-        if names:
-            self._follow_globals(frame.f_code, frame.f_globals)
+            self._drain()
+
+    def containers(self) -> list[object]:
+        """The keys of the places, but for those of tensors that have no attributes."""
+        return [key for key, place in self.places.items() if not (isinstance(place, Tags) and place.is_empty)]
 
     def path_of(self, value: Any) -> str | None:
         """The first path that leads to `value`, if one does."""
@@ -117,9 +135,11 @@ class Snapshot:
 
     def _follow_globals(self, code: CodeType, namespace: dict[str, Any]) -> None:
         names = names_in(code)
+        is_new = id(namespace) not in self.places
         place = self._place(id(namespace), lambda: Namespace(namespace, ""))
-        place.sized = False  # scripts add globals all the time
-        for name in (*names.globals, *(place.before if {"globals", "eval"} & {*names.globals} else ())):
+        computes_names = not {"globals", "eval", "exec"}.isdisjoint(names.globals)
+        place.sized = computes_names or (place.sized and not is_new)  # scripts add globals all the time
+        for name in (*names.globals, *(place.before if computes_names else ())):
             self._follow(place, name)
         self._queue += [(sys.modules.get(name), name) for name in names.imports]
         self._drain()
@@ -149,27 +169,19 @@ class Snapshot:
 
         A name that the code computes may lead into it if it `is_open`.
         """
-        if is_open and self.reach.all_attributes:
+        if is_open:
             self._follow_unnamed(place, kind)
-        elif is_open:
-            self._open.append((place, kind))
         for name in place.before if place.watched is not None else ():
             self._offer(place, kind, name)
 
     def _follow_unnamed(self, place: Place, kind: type | None) -> None:
+        if not (self.reach.all_attributes or kind in self.reach.whole):
+            return self._open.append((place, kind))
         if kind:
             return self._follow_all(place)
         for name, value in place.before.items():  # only settings: its imports lead to all of Python
             if not (name.startswith("_") or callable(value) or isinstance(value, ModuleType)):
                 self._follow(place, name)
-
-    def _follow_tags(self, tensor: Tensor, path: str, names: Iterable[str]) -> None:
-        """Follows attributes like `p.lr_scale`. Asking for `vars(tensor)` would slow every use of it."""
-        for name in names:
-            if hasattr(tensor, name):
-                self._follow_all(
-                    self._place((id(tensor), name), functools.partial(Fields, tensor, path, (name,)))
-                )
 
     def _offer(self, place: Place, kind: type | None, name: str) -> None:
         if self.reach.reads(kind, name, place.before[name]):
@@ -205,8 +217,13 @@ class Snapshot:
         kind = type(value)
         if isinstance(value, Tensor):
             self.tensors.append(value)
-            self._follow_tags(value, path, self._tags)
+            tags: Any = self._place(id(vars(value)), lambda: Tags(vars(value), path))
+            self.tags.append(tags)
+            self._follow_named(tags, kind, is_open=True)
+            self._visit_class(kind)
             return tensor_token(value)
+        if kind in _GETTERS or value is getattr or value is vars:
+            self.reach.all_attributes = True
         if kind in _C_METHODS and not isinstance(value.__self__, ModuleType | None):
             self._queue.append((value.__self__, path))
             return kind, value.__qualname__
@@ -228,6 +245,7 @@ class Snapshot:
         elif isinstance(value, ModuleType):
             if value.__name__ not in ("adjoin", "builtins") and not value.__name__.startswith("numpy"):
                 place = self._place(id(vars(value)), lambda: Namespace(vars(value), path))
+                place.sized = True
                 self._follow_named(place, is_open=is_own(value.__name__))
         elif isinstance(value, type):
             self._visit_class(value)
@@ -244,7 +262,8 @@ class Snapshot:
 
     def _visit_function(self, function: FunctionType, path: str) -> None:
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            if id(cell) not in self.places:
+            # Through this set, the `repr` of a dataclass notices that it is inside itself.
+            if id(cell) not in self.places and name != "repr_running":
                 self._follow_all(self._place(id(cell), functools.partial(Fields, cell, name, _CELL)))
         if function is os.getenv:
             self._queue.append((os.environ, "os.environ"))
@@ -253,7 +272,7 @@ class Snapshot:
             names += ("__code__",) if may_be_reloaded(function) else ()
             if names:
                 self._follow_all(self._place(-id(function), lambda: Fields(function, path, names)))
-            if vars(function):
+            if vars(function) or may_be_reloaded(function):
                 self._follow_named(self._place(id(vars(function)), lambda: Namespace(vars(function), path)))
 
     def _visit_class(self, kind: type) -> None:
@@ -279,9 +298,6 @@ class Snapshot:
             self._probe(value, path, pickle.dumps, "generator")
         elif isinstance(value, ContextVar):
             self._follow_all(self._place(id(value), lambda: Fields(ContextCell(value), path, _CELL)))
-        elif isinstance(value, threading.local):
-            # Each thread has a `__dict__` of its own, so the guard must see which one is in use.
-            self._place(id(value), lambda: Fields(value, path, ("__dict__",))).watched = None
         elif kind is _CACHED:
             self.caches.append(Cache(value, path))
         elif isinstance(value, MappingView):
@@ -299,6 +315,7 @@ class Snapshot:
         is_open = not kind.__module__.startswith(_SEALED)
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict):
+            self.owners.append(value)
             place = self._place(id(attributes), lambda: Namespace(attributes, path))
             if is_library_container(kind):
                 self._follow_all(place)
@@ -308,7 +325,7 @@ class Snapshot:
         if slots := slots_of(kind):
             self._follow_named(self._place(-id(value), lambda: Fields(value, path, slots)), kind, is_open)
         by_content = size is not None or isinstance(value, SimpleNamespace) or nest.container(value)
-        return (kind, size) if by_content else id(value)
+        return (kind, size) if by_content else (kind, id(value))
 
     def difference(self, other: "Snapshot") -> str | None:
         """The path to the first value that differs, if one does."""

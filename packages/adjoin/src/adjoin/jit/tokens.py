@@ -24,8 +24,8 @@ def plain_token(value: Any) -> object:
     return type(value), value if isinstance(value, str | bytes | int) else repr(value)
 
 
-def tensor_token(tensor: Tensor) -> tuple[Spec, type]:
-    return tensor._value.spec.plain(), type(tensor._origin)
+def tensor_token(tensor: Tensor) -> tuple[Spec, type, type]:
+    return tensor._value.spec.plain(), type(tensor._origin), type(tensor)
 
 
 def outline(structure: nest.Structure, objects: list[Any]) -> object:

@@ -1,7 +1,6 @@
 """One trace of a function: its program, and how to redo all that the call did around it."""
 
 import copy
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
@@ -15,12 +14,14 @@ from adjoin.core.modes import untraced
 from adjoin.core.tensor import LEAF, Tensor
 from adjoin.core.value import Value
 from adjoin.jit.guard import Guard
+from adjoin.jit.marks import Marks
 from adjoin.jit.places import MISSING, Elements
 from adjoin.jit.snapshot import Snapshot, tensors_in
 from adjoin.jit.state import Executable, SharedArena
 from adjoin.jit.tokens import content, is_plain, outline, tensor_token
 from adjoin.jit.tracer import Backward, CompiledEntry, StateTracer
 from adjoin.jit.watch import Watch
+from adjoin.ops.assignment import refuse_misdirected_write
 from adjoin.ops.host import transfer
 
 
@@ -98,13 +99,8 @@ class Trace:
         outputs = self._made + [tracer.resolve(tensor) for tensor in assigned]
         numbers = known | {tensor: len(found) + len(self.hidden) + i for i, tensor in enumerate(self._made)}
         self.leaves = [numbers[tensor] for tensor in tensors]
-        self._buffers = [numbers[tensor] for tensor in self._made if tensor._is_state]
-        self._detached = [
-            (numbers[tensor], numbers[owner])
-            for tensor in self._made
-            if tensor._alias_of and (owner := tensor._alias_of()) is not None and owner in numbers
-        ]
-        """Results that refuse writes, each with the parameter or buffer that it was detached from."""
+        self._marks = Marks(self._made if self.repeatable else [], numbers)
+        self._first_writes = [(known[t], op) for t, op in tracer.first_writes.items() if t in known]
 
         self._find_origins(name, tracer, outputs, known)
         values = [tracer.resolve(tensor)._value for tensor in written] + [tensor._value for tensor in outputs]
@@ -249,7 +245,7 @@ class Trace:
             return
         # If the writes lead to a like state (`self.h = h`), each replay can bring the guard up to date.
         after = Snapshot(roots, self.snapshot.reach)
-        is_settled = list(after.places) == list(self.snapshot.places) and all(
+        is_settled = after.containers() == self.snapshot.containers() and all(
             after.seen.get(id(item), [None])[0] == number for number, item in self._objects.items()
         )
         if is_settled and not self.snapshot.difference(after):
@@ -298,14 +294,19 @@ class Trace:
         tensors += new
         return tensors
 
+    def _check_writes(self, tensors: Sequence[Tensor]) -> None:
+        """A tensor that is written may be a view now, though it was none in the traced call."""
+        for number, op in self._first_writes:
+            refuse_misdirected_write(tensors[number], op)
+            tensors[number]._base = None
+
     def replay(self, arguments: Sequence[Tensor]) -> Any:
         """Does what the traced call did, and gives its result."""
-        tensors, guard = self._run(arguments), self.guard
-        for number in self._buffers:
-            tensors[number]._is_state = True
-        for number, owner in self._detached:
-            if tensors[owner]._is_state:
-                tensors[number]._alias_of = weakref.ref(tensors[owner])
+        guard = self.guard
+        if self._first_writes:
+            self._check_writes([*arguments, *guard.tensors])
+        tensors = self._run(arguments)
+        self._marks.apply(tensors)
         leaves = map(tensors.__getitem__, self.leaves)
         result = nest.unflatten(self.structure, leaves)
         for number, key, structure in self.writes:

@@ -22,6 +22,7 @@ class StateTracer(Tracer):
         super().__init__()
         self.outside: dict[Tensor, Outside] = {}
         self.constants: dict[Value, Value] = {}
+        self.first_writes: dict[Tensor, str] = {}
 
     def resolve(self, tensor: Tensor) -> Tensor:
         source = tensor._value.source
@@ -35,6 +36,10 @@ class StateTracer(Tracer):
             proxy._origin = None if tensor._origin is None else tensor
             self.outside[tensor] = Outside(proxy, proxy._value)
         return self.outside[tensor].proxy
+
+    def note_write(self, tensor: Tensor, op: str) -> None:
+        if not self.owns(tensor):
+            self.first_writes.setdefault(tensor, op)
 
     def constant(self, value: Value) -> Value:
         placeholder = self.placeholder(value.spec)

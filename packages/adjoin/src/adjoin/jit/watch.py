@@ -14,7 +14,7 @@ import numpy as np
 
 from adjoin.core.graph import TraceError
 from adjoin.core.modes import modes
-from adjoin.jit.code import is_library
+from adjoin.jit.code import is_library, is_standard
 from adjoin.jit.places import Namespace, Place
 from adjoin.jit.reach import Reach
 from adjoin.jit.snapshot import Snapshot, tensors_in
@@ -49,6 +49,13 @@ def _is_aside(frame: FrameType) -> bool:
     """Whether the call logs, warns or imports. Like `print`, these run only while tracing."""
     module = frame.f_globals.get("__name__")
     return module in _ASIDES or (module, frame.f_code.co_name) == ("tqdm.std", "write")
+
+
+def _serves_user(frame: FrameType | None) -> bool:
+    """Whether the standard library's `frame` was called by the user's code, and not by core or NumPy."""
+    while frame and is_standard(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and not is_library(frame.f_code.co_filename)
 
 
 def last_name(path: str) -> str:
@@ -109,9 +116,13 @@ class Watch:
             self._aside = frame, ("c_return", "c_exception")
         elif event == "call" and _is_aside(frame):
             self._aside = frame, ("return",)
+            if frame.f_code.co_qualname in ("Logger.isEnabledFor", "Logger.getEffectiveLevel"):
+                self.snapshot.reach.add_logger(frame.f_locals["self"])
         elif event == "call":
-            code = frame.f_code
-            if is_library(code.co_filename) or code.co_name == "<module>" or _is_generated(frame):
+            filename = frame.f_code.co_filename
+            if is_standard(filename) and _serves_user(frame):
+                self.snapshot.hand_over(frame)
+            if is_library(filename) or _is_generated(frame):
                 return
             self.snapshot.extend(frame)
             for path, iterator in self.snapshot.iterators.items():

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -35,7 +34,7 @@ def _detach(build: Builder, x: Value) -> Value:
 def detach(x: Tensor) -> Tensor:
     # A trace must show the cut, since graphs are differentiated again.
     alias = Tensor(x._value) if modes.tracer is None else _detach(x)
-    alias._alias_of = weakref.ref(x) if x._is_state else x._alias_of
+    alias._mark_detached_from(x)
     return alias
 
 
@@ -43,12 +42,24 @@ def copy(x: Tensor) -> Tensor:
     return duplicate(x) if x._value.is_shared else identity(x)
 
 
-def _check_writable(x: Tensor, op: str) -> None:
-    if x._alias_of and x._alias_of() is not None:
+def refuse_misdirected_write(x: Tensor, op: str) -> None:
+    """Raises if the write `op` to `x` would be meant for another tensor."""
+    if x._is_read_only():
         raise RuntimeError(
             f"{op}: this tensor was detached from a parameter or buffer, which a write to it would not "
             "change; write `p[...] = value` under aj.no_grad(), or take a .copy() of your own"
         )
+    if op == "assignment" and x._base and x._base() is not None:
+        raise RuntimeError(
+            "assignment: this tensor is a view, and a write to it would not change its source; "
+            "write `x[i, j] = v` and not `x[i][j] = v`, or take a .copy() of your own"
+        )
+
+
+def _check_writable(x: Tensor, op: str) -> None:
+    refuse_misdirected_write(x, op)
+    if modes.tracer is not None:
+        modes.tracer.note_write(x, op)
     if modes.grad and x._origin is LEAF:
         raise RuntimeError(f"{op}: this tensor takes gradients; write to it under `with aj.no_grad():`")
 
@@ -134,11 +145,6 @@ def _scattered(x: Tensor, value: Tensor, indices: tuple[Tensor, ...], selection:
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     _check_writable(x, "assignment")
-    if x._base and x._base() is not None:
-        raise RuntimeError(
-            "assignment: this tensor is a view, and a write to it would not change its source; "
-            "write `x[i, j] = v` and not `x[i][j] = v`, or take a .copy() of your own"
-        )
     if not isinstance(value, Tensor):
         make = (
             aj.full if isinstance(value, int | float) else lambda _, data, **options: asarray(data, **options)

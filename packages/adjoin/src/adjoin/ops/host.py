@@ -132,26 +132,22 @@ def describe(x: Tensor) -> str:
 
 def _restored(kind: type[Tensor], value: Value, requires_grad: bool, is_state: bool) -> Tensor:
     tensor = kind.__new__(kind)
-    tensor._value, tensor._origin, tensor._is_state = value, LEAF if requires_grad else None, is_state
+    Tensor.__init__(tensor, value)
+    tensor._origin, tensor._is_state = LEAF if requires_grad else None, is_state
     return tensor
-
-
-def _tags(x: Tensor) -> dict[str, Any]:
-    """The attributes that users have put on a tensor."""
-    return {name: tag for name, tag in vars(x).items() if name != "_value" and not hasattr(Tensor, name)}
 
 
 def deep_copy(x: Tensor, memo: dict[int, Any]) -> Tensor:
     """A tensor with memory of its own on the same device, and no history."""
     with no_grad():
         memo[id(x)] = twin = _restored(type(x), duplicate(x)._value, x.requires_grad, x._is_state)
-    vars(twin).update(deepcopy(_tags(x), memo))
+    vars(twin).update(deepcopy(vars(x), memo))
     return twin
 
 
 def pickled(x: Tensor) -> tuple[Any, ...]:
     data = read(x) if x.device.has_data else (x.shape, x.dtype)
-    return rebuild, (type(x), data, x.device, x.requires_grad, x._is_state), _tags(x) or None
+    return rebuild, (type(x), data, x.device, x.requires_grad, x._is_state), vars(x) or None
 
 
 def rebuild(

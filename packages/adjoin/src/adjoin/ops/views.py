@@ -1,7 +1,6 @@
 """Views: other arrangements of the same memory. A reshape copies where no strides can express it."""
 
 import math
-import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,8 +27,7 @@ class View(Primitive):
     def __call__(self, *tensors: Tensor, **attrs: Any) -> Tensor:
         (x,) = tensors
         (view,) = self.apply(tensors, attrs)
-        view._base = x._base if x._base and x._base() is not None else weakref.ref(x)
-        view._alias_of = x._alias_of
+        view._mark_view_of(x)
         return view
 
 
