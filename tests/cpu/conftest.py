@@ -22,3 +22,8 @@ def cpu(request, backend):
 def host():
     """A backend of the test's own, for this very processor, with generic kernels."""
     return Runner(adjoin_cpu.CpuBackend(threads=2), generic=True)
+
+
+@pytest.fixture
+def generic(backend):
+    return Runner(backend, generic=True)

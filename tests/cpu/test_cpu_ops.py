@@ -44,3 +44,12 @@ def test_math_is_within_three_ulp(cpu, op, dtype):
     np.testing.assert_array_equal(got[~finite], rounded[~finite])
     assert ulps.max() <= 3, [x[finite][ulps.argmax()] for x in inputs]
     assert (np.signbit(got) == np.signbit(rounded))[finite].all()
+
+
+def test_fmod_is_exact_for_quotients_of_every_size(cpu):
+    rng = np.random.default_rng(0)
+    y = rng.uniform(-2, 2, 20000).astype(np.float32)
+    near_multiples = (y * np.rint(2 ** np.linspace(0, 40, len(y)))).astype(np.float32)
+    for x in near_multiples, np.nextafter(near_multiples, np.float32(0)), y[::-1].copy():
+        got = cpu.run(*elementwise([x, y], [call("fmod", load(0, dtypes.float32), load(1, dtypes.float32))]))
+        assert got[-1].tobytes() == np.fmod(x, y).tobytes()

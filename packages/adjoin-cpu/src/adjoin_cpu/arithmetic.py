@@ -60,7 +60,20 @@ def _float_op(op: str, args: Sequence[Value]) -> Value:
         # The first select is one instruction and keeps a NaN in `a`. The second folds if `b` is a constant.
         best = code.select(code.compare("fcmp ogt" if op == "max" else "fcmp olt", b, a), b, a)
         return code.select(code.compare("fcmp uno", b, b), b, best)
-    return _library_call(op, args)
+    return _fmod(a, b) if op == "fmod" and a.type.size == 4 and a.type.lanes > 1 else _library_call(op, args)
+
+
+def _fmod(a: Value, b: Value) -> Value:
+    """Of float32 vectors. In float64, a quotient below 2**28 has the right integer part."""
+    code = a.code
+    x, y = (code.convert("fpext", each, DOUBLE) for each in (a, b))
+    quotient = code.intrinsic("trunc", code.binary("fdiv", x, y))
+    rest = code.convert("fptrunc", code.binary("fsub", x, code.binary("fmul", quotient, y)), FLOAT)
+    is_exact = code.compare("fcmp olt", code.intrinsic("fabs", quotient), 2**28)
+    result = code.variable(code.intrinsic("copysign", rest, a))
+    with code.when(all_lanes(is_exact & code.compare("fcmp ord", rest, rest), None).equals(0)):
+        result.set(_library_call("fmod", [a, b]))
+    return result.get()
 
 
 def _library_call(name: str, args: Sequence[Value]) -> Value:

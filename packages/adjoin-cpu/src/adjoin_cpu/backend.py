@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,7 @@ from adjoin.backend import (
     External,
     Kernel,
     Memory,
+    Operand,
     Program,
     Reduction,
     Ref,
@@ -20,18 +22,21 @@ from adjoin.backend import (
     Step,
     dtypes,
 )
-from adjoin_cpu import schedule
+from adjoin_cpu import fast_paths, schedule
 from adjoin_cpu.codegen import generate
 from adjoin_cpu.cores import thread_count
+from adjoin_cpu.fast_paths import Routine
 from adjoin_cpu.jit import Jit, jit_for
 from adjoin_cpu.memory import Allocator, Buffer, View
 from adjoin_cpu.pool import NativeStep, Pool
 from adjoin_cpu.sharing import HostSharing
 from adjoin_cpu.target import choose
 
+_NATIVE = Kernel, Scatter, Routine
+
 
 @lru_cache(maxsize=4096)
-def _compile(work: Kernel | Scatter, jit: Jit, generic: bool, threads: int) -> NativeStep:
+def _compile(work: Kernel | Scatter | Routine, jit: Jit, generic: bool, threads: int) -> NativeStep:
     source, arguments, tasks = generate(work, jit.target, generic, threads)
     return jit.address(source), tasks, [jit.address(a) if isinstance(a, str) else a for a in arguments]
 
@@ -75,12 +80,17 @@ class CpuBackend(Backend):
     def split(self, reduction: Reduction) -> int:
         return schedule.split(reduction)
 
+    def claim(
+        self, op: str, inputs: Sequence[Operand], outputs: Sequence[Operand], attrs: Mapping[str, Any]
+    ) -> External | None:
+        return fast_paths.claim(op, inputs, outputs, attrs)
+
     def link(self, program: Program, fixed: Mapping[int, Buffer]) -> Run:
         fixed = dict(fixed)
         free = [slot for slot in range(len(program.sizes)) if slot not in fixed]
         given = {slot: index for index, slot in enumerate(free)}
         parts: list[Run] = []
-        for external, steps in groupby(program.steps, lambda step: isinstance(step.work, External)):
+        for external, steps in groupby(program.steps, lambda step: not isinstance(step.work, _NATIVE)):
             if external:
                 parts += [_external(step, given, fixed) for step in steps]
             else:
@@ -98,7 +108,7 @@ class CpuBackend(Backend):
     def _native(
         self, step: Step, given: Mapping[int, int], fixed: Mapping[int, Buffer], generic: bool
     ) -> NativeStep:
-        assert not isinstance(step.work, External)
+        assert isinstance(step.work, _NATIVE)
         kernel, tasks, arguments = _compile(step.work, self.jit, generic, self.pool.threads)
         places: list[int] = []
         for slot, offset in step.buffers:

@@ -2,6 +2,7 @@
 
 from adjoin.backend import Kernel, Scatter
 from adjoin_cpu.contraction import best_contraction
+from adjoin_cpu.fast_paths import Routine
 from adjoin_cpu.launch import Launch
 from adjoin_cpu.loops import as_loops, loops_launch
 from adjoin_cpu.product import product_launch
@@ -10,7 +11,9 @@ from adjoin_cpu.schedule import schedule
 from adjoin_cpu.target import Target
 
 
-def generate(work: Kernel | Scatter, target: Target, generic: bool, threads: int = 1) -> Launch:
+def generate(work: Kernel | Scatter | Routine, target: Target, generic: bool, threads: int = 1) -> Launch:
+    if isinstance(work, Routine):
+        return work.call(target)
     if isinstance(work, Scatter):
         return scatter_launch(work, target, generic)
     loops = as_loops(work)

@@ -69,6 +69,9 @@ class Point:
             step = self._lane_step(place)
             if step == 0:
                 self.code.store(value, self.address(place))
+            elif isinstance(step, int) and step > 0 and step // value.type.size in spacings(self.code.target):
+                spacing = step // value.type.size
+                vectors.write_spaced(splat(value, self.plan.lanes), self.address(place), spacing, self.mask)
             else:
                 lanes = self._lane_addresses(self.address(place), step, value.type)
                 vectors.write(splat(value, self.plan.lanes), lanes, self.mask)
@@ -112,7 +115,7 @@ class Point:
             return cast(args[0], node.args[0].dtype, node.dtype)
         if node.op == "bitcast":
             return code.convert("bitcast", args[0], register_type(node.dtype))
-        if node.op in ("quot", "rem") and self.mask and args[1].type.lanes > 1:
+        if node.op in ("quot", "rem", "fmod") and self.mask and args[1].type.lanes > 1:
             args[1] = code.select(self.mask, args[1], 1)  # unused lanes must not divide by zero
         return apply(node.op, node.args[-1].dtype, args)
 

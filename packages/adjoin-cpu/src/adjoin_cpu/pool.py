@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, c_char_p, c_int, c_int64, c_void_p
+from operator import attrgetter
 from struct import Struct
 
 import numpy as np
@@ -32,6 +33,7 @@ _Runner = CFUNCTYPE(c_int, c_char_p, c_char_p, c_char_p)
 _Worker = CFUNCTYPE(None, c_void_p, c_int64)
 _Stopper = CFUNCTYPE(None, c_void_p)
 
+_address = attrgetter("address")
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
@@ -104,7 +106,7 @@ class Pool:
         pack = Struct(f"8x{buffers}P").pack
 
         def run(given: Sequence[Buffer], _alive: Sequence[Buffer] = fixed) -> None:
-            slots = pack(*[buffer.address for buffer in given])
+            slots = pack(*map(_address, given))
             while status := native(program, slots, None):
                 if status == Status.BUSY:
                     return self._run_alone(lambda scratch: native(program, slots, c_char_p(scratch)))

@@ -67,7 +67,14 @@ def _along(kernel: Kernel, vector: int, target: Target, generic: bool) -> Schedu
             after += node_cycles(node)
     for store in kernel.stores:
         # A store counts for more than a load, so that a tie goes to contiguous stores.
-        cost = 1.5 if store.access.strides[vector] in (0, 1) else 3 * gather
+        stride = store.access.strides[vector]
+        cost = (
+            1.5
+            if stride in (0, 1)
+            else 3 * stride
+            if stride > 0 and stride in spacings(target)
+            else 3 * gather
+        )
         inside, after = (inside + cost, after) if kernel.at_every_point(store) else (inside, after + cost)
     results, terms = math.prod(kernel.parallel), math.prod(kernel.reduced)
     vectors_per_point = ceil_div(extent, target.lanes) / extent

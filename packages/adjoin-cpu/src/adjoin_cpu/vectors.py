@@ -115,6 +115,17 @@ def write(value: Value, address: Value, mask: Mask) -> None:
     return code.do(call.format(*arguments))
 
 
+def write_spaced(value: Value, first: Value, spacing: int, mask: Mask) -> None:
+    """The reverse of `read_spaced`, for a positive `spacing`. The elements in between are not touched."""
+    code, lanes = first.code, value.type.lanes
+    spread = [
+        min(i // spacing, lanes) if i % spacing == 0 else lanes
+        for i in range(lanes << (spacing - 1).bit_length())
+    ]
+    mask = _explicit(code, mask, value.type)
+    write(shuffle(value, value, spread), first, shuffle(mask, code.value(0, mask.type), spread))
+
+
 def _explicit(code: Function, mask: Mask, type: Type) -> Value:
     return mask or code.value(1, BOOL.times(type.lanes))
 

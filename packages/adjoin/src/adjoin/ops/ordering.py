@@ -30,7 +30,8 @@ def _exchange(
     return where(stays, key, other), where(stays, place, other_place)
 
 
-def _order(x: Tensor, descending: bool, count: int) -> Tensor:
+@Composite
+def _sorted_places(x: Tensor, *, descending: bool, count: int) -> Tensor:
     """The first `count` of the positions that sort the last axis, from a bitonic network.
 
     Once the sorted runs are as long as that, each merge keeps only its better half.
@@ -53,29 +54,36 @@ def _order(x: Tensor, descending: bool, count: int) -> Tensor:
 
 
 @Composite
-def _sort(x: Tensor, *, axis: int, descending: bool, values: bool) -> Tensor:
-    rows = moveaxis(x, axis, -1)
-    order = _order(rows, descending, x.shape[axis])
-    return moveaxis(gather(rows, order, batch=x.ndim - 1) if values else order, -1, axis)
+def _argsort(x: Tensor, *, axis: int, descending: bool) -> Tensor:
+    return moveaxis(
+        _sorted_places(moveaxis(x, axis, -1), descending=descending, count=x.shape[axis]), -1, axis
+    )
+
+
+@Composite
+def _picked(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """An op of its own, so that the tape keeps the indices and does not sort again."""
+    return moveaxis(gather(moveaxis(x, axis, -1), moveaxis(indices, axis, -1), batch=x.ndim - 1), -1, axis)
 
 
 def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The positions that sort `x` along `axis`. Ties always keep their order, and NaN counts as largest."""
     require_tensors("argsort", x)
-    return _sort(x, axis=as_axis("argsort", axis, x.ndim), descending=descending, values=False)
+    return _argsort(x, axis=as_axis("argsort", axis, x.ndim), descending=descending)
 
 
 def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """`x` sorted along `axis`. NaN counts as largest."""
     require_tensors("sort", x)
-    return _sort(x, axis=as_axis("sort", axis, x.ndim), descending=descending, values=True)
+    axis = as_axis("sort", axis, x.ndim)
+    return _picked(x, _argsort(x, axis=axis, descending=descending), axis=axis)
 
 
 def _best(x: Tensor, largest: bool, k: int) -> Tensor:
-    """As `_order`, for a few of many: the best `k` lie in the `k` blocks whose own best are best."""
+    """As `_sorted_places`, for a few of many: the best `k` lie in the `k` blocks whose own best are best."""
     *outer, size = x.shape
     if not 0 < 4 * k * _SIEVE_BLOCK <= size:
-        return _order(x, largest, k)
+        return _sorted_places(x, descending=largest, count=k)
     count, rank = -(-size // _SIEVE_BLOCK), len(outer)
     low, high = x.dtype.limits
     worst = low if largest else math.nan if x.dtype.is_float else high
@@ -86,7 +94,8 @@ def _best(x: Tensor, largest: bool, k: int) -> Tensor:
     else:  # NaN is the largest, so it leads only a block that has nothing else
         leaders = where(isnan(blocks).all(-1), worst, where(isnan(blocks), high, blocks).min(-1))
     chosen = sort(_best(leaders, largest, k))  # in their own order, so that ties keep theirs
-    found = _order(gather(blocks, chosen, batch=rank).reshape(*outer, k * _SIEVE_BLOCK), largest, k)
+    candidates = gather(blocks, chosen, batch=rank).reshape(*outer, k * _SIEVE_BLOCK)
+    found = _sorted_places(candidates, descending=largest, count=k)
     return gather(chosen, found // _SIEVE_BLOCK, batch=rank) * _SIEVE_BLOCK + found % _SIEVE_BLOCK
 
 
@@ -100,11 +109,6 @@ def _topk(x: Tensor, *, k: int, axis: int, largest: bool) -> Tensor:
     return moveaxis(_best(moveaxis(x.detach(), axis, -1), largest, k), -1, axis)
 
 
-@Composite
-def _topk_values(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    return moveaxis(gather(moveaxis(x, axis, -1), moveaxis(indices, axis, -1), batch=x.ndim - 1), -1, axis)
-
-
 def topk(x: Tensor, k: int, /, *, axis: int = -1, largest: bool = True) -> TopK:
     """The `values` and `indices` of the `k` largest or smallest elements along `axis`, in sorted order."""
     require_tensors("topk", x)
@@ -112,9 +116,19 @@ def topk(x: Tensor, k: int, /, *, axis: int = -1, largest: bool = True) -> TopK:
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"topk: axis {axis} of shape {x.shape} does not have k={k} elements")
     indices = _topk(x, k=k, axis=axis, largest=largest)
-    return TopK(_topk_values(x, indices, axis=axis), indices)
+    return TopK(_picked(x, indices, axis=axis), indices)
 
 
+def _gaps(size: int) -> list[int]:
+    return [1 << power for power in range(max(size - 1, 0).bit_length())]
+
+
+def _delayed(x: Tensor, steps: int, fill: int) -> Tensor:
+    """`x` after `steps` elements of `fill`, along the last axis."""
+    return pad(x, [(0, 0)] * (x.ndim - 1) + [(steps, 0)], constant_values=fill)
+
+
+@Composite
 def _running_sums(x: Tensor) -> Tensor:
     """Along the last axis: within short blocks directly, and then over the blocks' totals."""
     *lead, size = x.shape
@@ -123,14 +137,41 @@ def _running_sums(x: Tensor) -> Tensor:
     count, rest = -(-size // _SCAN_BLOCK), [(0, 0)] * len(lead)
     blocks = pad(x, [*rest, (0, count * _SCAN_BLOCK - size)]).reshape(*lead, count, _SCAN_BLOCK)
     within = _running_sums(blocks)
-    before = pad(_running_sums(within[..., :-1, -1]), [*rest, (1, 0)])
+    before = _delayed(_running_sums(within[..., :-1, -1]), 1, 0)
     return (within + before[..., None]).reshape(*lead, count * _SCAN_BLOCK)[..., :size]
+
+
+_running_sums.gradient(lambda g, out, x: flip(_running_sums(flip(g, axis=-1)), axis=-1))
+
+
+@Composite
+def _running_products(x: Tensor) -> Tensor:
+    """Along the last axis, by doubling."""
+    for gap in _gaps(x.shape[-1]):
+        x = x * _delayed(x[..., :-gap], gap, 1)
+    return x
+
+
+@Composite
+def _linear_recurrence(terms: Tensor, factors: Tensor) -> Tensor:
+    """`y[0] = terms[0]` and `y[i] = y[i - 1] * factors[i] + terms[i]` along the last axis, by doubling."""
+    for gap in _gaps(terms.shape[-1]):
+        terms = terms + _delayed(terms[..., :-gap] * factors[..., gap:], gap, 0)
+        factors = factors * _delayed(factors[..., :-gap], gap, 1)
+    return terms
+
+
+@_running_products.gradient
+def _(g: Tensor, out: Tensor, x: Tensor) -> Tensor:
+    # What comes before each element, times what comes after. It never divides, so zeros do no harm.
+    after = _linear_recurrence(flip(g, axis=-1), _delayed(flip(x, axis=-1), 1, 1)[..., :-1])
+    return _delayed(out, 1, 1)[..., :-1] * flip(after, axis=-1)
 
 
 @Composite
 def _cumulative_sum(x: Tensor, *, axis: int, dtype: DType, include_initial: bool) -> Tensor:
-    sums, rest = _running_sums(to_dtype(moveaxis(x, axis, -1), dtype.wide)), [(0, 0)] * (x.ndim - 1)
-    return moveaxis(to_dtype(pad(sums, [*rest, (int(include_initial), 0)]), dtype), -1, axis)
+    sums = _running_sums(to_dtype(moveaxis(x, axis, -1), dtype.wide))
+    return moveaxis(to_dtype(_delayed(sums, int(include_initial), 0), dtype), -1, axis)
 
 
 def _running(op: Composite, x: Tensor, axis: int | None, dtype: DType | None, initial: bool) -> Tensor:
@@ -150,12 +191,8 @@ def cumulative_sum(
 
 @Composite
 def _cumulative_prod(x: Tensor, *, axis: int, dtype: DType, include_initial: bool) -> Tensor:
-    """By doubling. Its derivative never divides, so zeros do no harm."""
-    products, rest = to_dtype(moveaxis(x, axis, -1), dtype.wide), [(0, 0)] * (x.ndim - 1)
-    for gap in (1 << power for power in range(max(x.shape[axis] - 1, 0).bit_length())):
-        products = products * pad(products[..., :-gap], [*rest, (gap, 0)], constant_values=1)
-    products = pad(products, [*rest, (int(include_initial), 0)], constant_values=1)
-    return moveaxis(to_dtype(products, dtype), -1, axis)
+    products = _running_products(to_dtype(moveaxis(x, axis, -1), dtype.wide))
+    return moveaxis(to_dtype(_delayed(products, int(include_initial), 1), dtype), -1, axis)
 
 
 def cumulative_prod(

@@ -1,0 +1,137 @@
+"""The positions that sort rows. Short rows count each key's rank; longer ones take a radix sort."""
+
+from typing import NamedTuple
+
+from adjoin.backend import DType, dtypes
+from adjoin_cpu import vectors
+from adjoin_cpu.arithmetic import cast, from_memory, memory_type
+from adjoin_cpu.ir import I32, I64, Int, Type, Value, ceil_div, round_up
+from adjoin_cpu.launch import KernelCode, Launch
+from adjoin_cpu.schedule import ENOUGH_TASKS, TASK_CYCLES
+from adjoin_cpu.target import CACHE_LINE, Target
+
+MAX_LENGTH = 2**31 - 1
+_SHORT = 128
+_LONG = 4096
+"""From this length on, wider digits are worth their larger table of counts."""
+
+
+class Sort(NamedTuple):
+    """The first `kept` positions for each row of a contiguous array. Ties keep their order."""
+
+    dtype: DType
+    rows: int
+    length: int
+    kept: int
+    descending: bool
+
+    @property
+    def key(self) -> Type:
+        return I64 if self.dtype.itemsize == 8 else I32
+
+    @property
+    def rows_in_task(self) -> int:
+        return max(ceil_div(self.rows, ENOUGH_TASKS), TASK_CYCLES // (20 * self.length), 1)
+
+    @property
+    def list_bytes(self) -> int:
+        """Of a row's keys, with room to write whole vectors. A task has two such lists, and two of places."""
+        return round_up(self.length, CACHE_LINE) * self.key.size + CACHE_LINE
+
+    @property
+    def workspace(self) -> int:
+        return ceil_div(self.rows, self.rows_in_task) * 4 * self.list_bytes
+
+
+def launch(sort: Sort, target: Target) -> Launch:
+    code, lanes = KernelCode(target, 3, generic=True), target.lanes
+    ((top, bottom),) = code.task_box((sort.rows,), (sort.rows_in_task,), (0,))
+    source, result, workspace = code.buffers
+    length, count, room = (code.value(code.number(n)) for n in (sort.length, sort.kept, sort.list_bytes))
+    lists = [workspace + (top // code.number(sort.rows_in_task) * 4 + index) * room for index in range(4)]
+    flipped = vectors.splat(code.read(sort.key, code.table([-sort.descending])), lanes)
+
+    with code.loop(top, bottom) as row:
+        for at, mask in vectors.strips(code, target, 0, length, lanes):
+            address = source + (length * row + at) * sort.dtype.itemsize
+            keys = _keys(vectors.read(memory_type(sort.dtype).times(lanes), address, mask), sort)
+            keys = code.binary("xor", keys, flipped)
+            code.store(code.select(mask, keys, -1) if mask else keys, lists[0] + at * sort.key.size)
+        places = result + count * row * 8
+        if sort.length <= _SHORT:
+            _by_rank(code, sort.key, code.pin(lists[0]), length, places, count)
+        else:
+            _by_digits(code, sort.key, lists, length, places, count, 11 if sort.length >= _LONG else 8)
+    return code.launch()
+
+
+def _keys(stored: Value, sort: Sort) -> Value:
+    """Unsigned integers in the order of the values. All NaN are the largest, and both zeros are one."""
+    code, dtype, sign = stored.code, sort.dtype, -(1 << 8 * sort.key.size - 1)
+    if not dtype.is_float:
+        wide = cast(from_memory(stored, dtype), dtype, dtypes.int64 if sort.key is I64 else dtypes.int32)
+        return code.binary("xor", wide, sign) if dtype.kind == "int" else wide
+    x = cast(stored, dtype, dtype.wide)
+    bits = code.convert("bitcast", code.binary("fadd", x, 0), sort.key)
+    keys = code.binary("xor", bits, code.binary("ashr", bits, 8 * sort.key.size - 1) | sign)
+    return code.select(code.compare("fcmp ord", x, x), keys, -1)
+
+
+def _by_rank(code: KernelCode, key: Type, keys: Value, length: Value, places: Value, count: Value) -> None:
+    """Each lane counts the keys that go before its own."""
+    lanes = code.target.lanes
+    with code.loop(0, length, lanes) as first:
+        own, ranks = (
+            code.read(key.times(lanes), keys + first * key.size),
+            code.variable(code.value(0, I32.times(lanes))),
+        )
+        indices = code.convert("trunc", vectors.ramp(code, first, 1, lanes), I32)
+        with code.loop(0, length) as index:
+            other = vectors.splat(code.read(key, keys + index * key.size), lanes)
+            earlier = indices > vectors.splat(code.convert("trunc", code.value(index), I32), lanes)
+            before = code.compare("icmp ult", other, own) | (other.equals(own) & earlier)
+            ranks.set(code.select(before, ranks.get() + 1, ranks.get()))
+        code.store(ranks.get(), code.scratch + CACHE_LINE)
+        with code.loop(0, code.minimum(length - first, lanes)) as lane:
+            rank = code.convert("zext", code.load(I32, code.scratch + CACHE_LINE + lane * 4), I64)
+            code.store(first + lane, code.select(rank < count, places + rank * 8, code.scratch + 8))
+
+
+def _by_digits(
+    code: KernelCode, key: Type, lists: list[Value], length: Value, places: Value, count: Value, bits: int
+) -> None:
+    """From the lowest digit up. Each pass moves keys and places to the other pair of `lists`."""
+    counts, width, digits = code.scratch + CACHE_LINE, code.number(bits), code.number(1 << bits)
+    current = [code.variable(address) for address in lists]
+    with code.loop(0, length) as index:
+        code.store(code.convert("trunc", code.value(index), I32), lists[1] + index * 4)
+
+    with code.loop(0, 8 * key.size, width) as shift:
+        keys, order, new_keys, new_order = (variable.get() for variable in current)
+
+        def counter(index: Int) -> Value:
+            wide = code.convert("zext", code.read(key, keys + index * key.size), I64)
+            return counts + (code.binary("lshr", wide, shift) & (digits - 1)) * 4
+
+        with code.loop(0, digits, 16) as digit:
+            code.store(code.value(0, I32.times(16)), counts + digit * 4)
+        with code.loop(0, length) as index:
+            code.store(code.load(I32, counter(index)) + 1, counter(index))
+        with code.when(code.convert("zext", code.load(I32, counter(0)), I64) < length):  # else all are alike
+            total = code.variable(code.value(0, I32))
+            with code.loop(0, digits) as digit:
+                start = total.get()
+                total.set(start + code.load(I32, counts + digit * 4))
+                code.store(start, counts + digit * 4)
+            with code.loop(0, length) as index:
+                place = code.load(I32, counter(index))
+                code.store(place + 1, counter(index))
+                to = code.convert("zext", place, I64)
+                code.store(code.read(key, keys + index * key.size), new_keys + to * key.size)
+                code.store(code.read(I32, order + index * 4), new_order + to * 4)
+            for variable, address in zip(current, (new_keys, new_order, keys, order)):
+                variable.set(address)
+
+    order = current[1].get()
+    with code.loop(0, count) as index:
+        code.store(code.convert("zext", code.read(I32, order + index * 4), I64), places + index * 8)
