@@ -157,10 +157,31 @@ def _steps(
 def launcher(plan: Plan) -> Launch:
     """The function that runs a generic plan on values. This is the hot path of every eager op."""
     if not plan.program.steps and not plan.fresh:
-        return lambda values: plan.values(values, ())
+        return _viewer(*plan.results[0]) if len(plan.results) == 1 else lambda values: plan.values(values, ())
     allocate, sizes = plan.device.backend.allocate, plan.program.sizes[plan.inputs :]
     run = link(plan.device, plan.program, {}) if plan.program.steps else lambda buffers: None
+    if len(plan.results) == len(sizes) == len(plan.fresh) == 1:
+        return _maker(run, allocate, sizes[0], plan.results[0])
     return lambda values: plan.values(values, run_with_new(run, allocate, values, sizes))
+
+
+def _viewer(spec: Spec, slot: int, offset: int) -> Launch:
+    return lambda values: (Value(spec, values[slot].source, values[slot].offset + offset),)
+
+
+def _maker(run: Run, allocate: Callable[[int], Buffer], size: int, result: Result) -> Launch:
+    """Most ops have one new result and no arena. For them, this saves a fifth of a call's time."""
+    spec, _, offset = result
+
+    def launch(values: Sequence[Value]) -> Sequence[Value]:
+        buffers = []
+        for x in values:
+            buffers.append(x.buffer if x.offset else x.source.buffer)
+        buffers.append(buffer := allocate(size))
+        run(buffers)
+        return (Value(spec, Storage(buffer, size), offset),)
+
+    return launch
 
 
 def run_with_new(

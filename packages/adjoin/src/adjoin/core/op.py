@@ -71,21 +71,24 @@ class Op:
         tracer = modes.tracer
         signature = None
         if tracer is None:
-            values = [tensor._value for tensor in tensors]
-            key = (self, *attrs.items(), *[value.spec for value in values])
+            values, parts = [], [self, *attrs.items()]
+            for tensor in tensors:  # before Python 3.12, each comprehension costs a call
+                values.append(value := tensor._value)
+                parts.append(value.spec)
+            key = tuple(parts)
             launch, signature = _launches.get(key) or _launches.store(key, self._prepare(values, attrs))
             results = launch(values)
         else:
             tensors = [tracer.resolve(tensor) for tensor in tensors]
             values = [tensor._value for tensor in tensors]
             results = tracer.apply(self, values, attrs)
-        outputs = list(map(Tensor, results))
-        if modes.grad and self.differentiable:
-            for tensor in tensors:
-                if tensor._origin is not None:
+        outputs = [Tensor(results[0])] if len(results) == 1 else list(map(Tensor, results))
+        for tensor in tensors:
+            if tensor._origin is not None:
+                if modes.grad and self.differentiable:
                     signature = signature or self.signature([value.spec for value in values], attrs)
                     tape.record(signature, tensors, outputs)
-                    break
+                break
         return outputs
 
     def update(self, targets: Sequence[Tensor], *others: Tensor, **attrs: Any) -> list[Tensor]:
@@ -203,6 +206,15 @@ class Product(Composite):
         rest = dict(attrs)
         with using(tf32=rest.pop("tf32")):
             return super().derive(cotangents, outputs, inputs, rest)
+
+
+class Shortcut(Product):
+    """Ops that eager code runs as one program, to save calls and passes. A trace sees each of them."""
+
+    def apply(self, tensors: Sequence[Tensor], attrs: Attrs) -> list[Tensor]:
+        if modes.tracer is None:
+            return Op.apply(self, tensors, {"tf32": modes.tf32, **attrs})
+        return self.define(tensors, attrs)
 
 
 def replay(graph: Graph, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -71,7 +71,7 @@ def _in_place(name: str) -> Callable[[Tensor, Any], Tensor]:
 
 
 def _sizes(args: tuple[Any, ...]) -> Sequence[int]:
-    return args[0] if len(args) == 1 and isinstance(args[0], Sequence) else args
+    return args[0] if len(args) == 1 and isinstance(args[0], (tuple, Sequence)) else args
 
 
 class Tensor:
@@ -409,6 +409,5 @@ def require_tensors(op: str, *operands: Any) -> None:
             raise TypeError(
                 f"{op}: expected a tensor, not {type(operand).__name__}; convert it with aj.asarray"
             )
-    for operand in operands[1:]:
         if operand._value.spec.device is not operands[0]._value.spec.device:
-            raise mixed_devices(op, [each._value.spec for each in operands])
+            raise mixed_devices(op, [each._value.spec for each in operands if isinstance(each, Tensor)])

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from adjoin.core.op import Product
+from adjoin.compiler.builder import UNROLLED
+from adjoin.core.op import Product, Shortcut
 from adjoin.core.tensor import Tensor
-from adjoin.ops.elementwise import to_dtype
+from adjoin.ops.elementwise import to_dtype, widened
 from adjoin.ops.joining import pad
 from adjoin.ops.products import contract, layer_operands, product_operands
-from adjoin.ops.views import contiguous, flip
+from adjoin.ops.reductions import total
+from adjoin.ops.views import contiguous, flip, relaid
 from adjoin.ops.windows import (
     Pair,
     Setting,
@@ -35,14 +37,18 @@ def _grouped_patches(x: Tensor, size: Sequence[int], stride: Pair, dilation: Pai
     )
 
 
-def _correlate(x: Tensor, filters: Tensor, stride: Pair, dilation: Pair) -> Tensor:
-    """Padded images `(N, H, W, C)` with `filters (groups, out, kh, kw, C / groups)`, channels first."""
-    groups, out, *size, _ = filters.shape
+def _correlate(x: Tensor, widths: Sequence[Pair], filters: Tensor, stride: Pair, dilation: Pair) -> Tensor:
+    """Images `(N, H, W, C)`, padded by `widths`, with `filters (groups, out, kh, kw, C / groups)`."""
+    groups, out, *size, depth = filters.shape
     # With all output channels innermost, as in the result, the filters can be read as they lie.
-    filters = contiguous(filters.permute(2, 3, 4, 0, 1)).permute(3, 4, 0, 1, 2)
-    y = contract(
-        _grouped_patches(x, size, stride, dilation, groups), filters[None, None, None], axes=(5, 6, 7)
-    )
+    filters = relaid(filters.permute(2, 3, 4, 0, 1))
+    if out == depth == 1 and size[0] * size[1] <= UNROLLED:
+        # Depthwise filters gain nothing from a product's tiles, and a plain sum needs no padded copy.
+        windows = patches(pad(relaid(x), widths), size, stride, dilation)
+        y = total(widened(windows) * widened(filters).reshape(size[0], 1, size[1], groups), (2, 4))[:, :, 0]
+    else:
+        windows = _grouped_patches(pad(x, widths), size, stride, dilation, groups)
+        y = contract(windows, filters.permute(3, 4, 0, 1, 2)[None, None, None], axes=(5, 6, 7))
     return channels_first(to_dtype(y, x.dtype).reshape(*y.shape[:3], groups * out))
 
 
@@ -53,7 +59,7 @@ def _by_group(weight: Tensor, groups: int) -> Tensor:
 @Product
 def _conv2d(x: Tensor, weight: Tensor, *, stride: Pair, padding: Pair, dilation: Pair, groups: int) -> Tensor:
     filters = _by_group(weight, groups).permute(0, 1, 3, 4, 2)
-    return _correlate(pad(channels_last(x), margins(padding)), filters, stride, dilation)
+    return _correlate(channels_last(x), margins(padding), filters, stride, dilation)
 
 
 @Product
@@ -62,14 +68,16 @@ def _conv2d_input_grad(
 ) -> Tensor:
     (height, width), (top, left), by_group = size, padding, _by_group(weight, groups)
     if stride == (1, 1):  # correlate the gradient with the mirrored filters
-        reach = [(k - 1) * d for k, d in zip(weight.shape[2:], dilation)]
-        spread = pad(channels_last(g), margins((reach[0], reach[1])))
-        spread = spread[:, top : top + height + reach[0], left : left + width + reach[1]]
-        return _correlate(spread, flip(by_group, axis=(3, 4)).permute(0, 2, 3, 4, 1), stride, dilation)
+        down, across = ((k - 1) * d - p for k, d, p in zip(weight.shape[2:], dilation, padding))
+        cut = [slice(-n, n) if n < 0 else slice(None) for n in (down, across)]  # windows of only padding
+        mirrored = flip(by_group, axis=(3, 4)).permute(0, 2, 3, 4, 1)
+        widths = margins((max(down, 0), max(across, 0)))
+        return _correlate(channels_last(g)[:, cut[0], cut[1]], widths, mirrored, stride, dilation)
     # With a stride that would mostly multiply zeros. Find each window's gradient, and add the windows up.
     batch, out, rows, columns = g.shape
     g = channels_last(g).reshape(batch, rows, columns, 1, 1, groups, 1, out // groups)
-    windows = contract(g, by_group.permute(3, 4, 0, 2, 1)[None, None, None], axes=(7,))
+    filters = relaid(by_group.permute(1, 3, 4, 0, 2)).permute(1, 2, 3, 4, 0)
+    windows = contract(g, filters[None, None, None], axes=(7,))
     windows = windows.reshape(*windows.shape[:5], groups * weight.shape[1]).permute(0, 1, 3, 2, 4, 5)
     padded = unpatch(windows, (height + 2 * top, width + 2 * left), stride, dilation)
     inside = padded[:, top : top + height, left : left + width]
@@ -105,8 +113,10 @@ _conv2d_weight_grad.gradient(
 )
 
 
-def _biased(y: Tensor, bias: Sequence[Tensor]) -> Tensor:
-    return y + bias[0].reshape(-1, 1, 1) if bias else y
+@Shortcut
+def _conv_layer(x: Tensor, weight: Tensor, *bias: Tensor, op: Product, rank: int, **settings: Any) -> Tensor:
+    y = op(as_images(x, rank), as_images(weight, rank), **settings)
+    return like_input(y + bias[0].reshape(-1, 1, 1) if bias else y, x, rank)
 
 
 def _convolve(
@@ -148,10 +158,8 @@ def _convolve(
         padding = 0
     paddings = as_setting(op, "padding", padding, 0, rank)
     check_window(op, operands[0], weight.shape[2:], paddings, dilations)
-    x, weight, *rest = product_operands(op, operands)
-    images, filters = as_images(x, rank), as_images(weight, rank)
-    y = _conv2d(images, filters, stride=strides, padding=paddings, dilation=dilations, groups=groups)
-    return like_input(_biased(y, rest), x, rank)
+    settings = {"stride": strides, "padding": paddings, "dilation": dilations, "groups": groups}
+    return _conv_layer(*product_operands(op, operands), op=_conv2d, rank=rank, **settings)
 
 
 def conv2d(
@@ -211,19 +219,16 @@ def _convolve_transposed(
     )
     paddings = as_setting(op, "padding", padding, 0, rank)
     extras = as_setting(op, "output_padding", output_padding, 0, rank)
-    x, weight, *rest = product_operands(op, operands)
-    images, filters = as_images(x, rank), as_images(weight, rank)
-    axes = zip(images.shape[2:], filters.shape[2:], strides, paddings, dilations, extras)
+    image, window = ((1, *each.shape[-rank:])[-2:] for each in (x, weight))
+    axes = zip(image, window, strides, paddings, dilations, extras)
     size = tuple((n - 1) * s - 2 * p + (k - 1) * d + extra + 1 for n, k, s, p, d, extra in axes)
-    if min(*size, *images.shape[2:], *weight.shape[2:]) < 1 or any(e >= s for e, s in zip(extras, strides)):
+    if min(*size, *image, *window) < 1 or any(e >= s for e, s in zip(extras, strides)):
         raise ValueError(
             f"{op}: input {x.shape} and weight {weight.shape} leave nothing after padding {padding}, "
             f"or output_padding {output_padding} is not below the stride {stride}"
         )
-    y = _conv2d_input_grad(
-        images, filters, size=size, stride=strides, padding=paddings, dilation=dilations, groups=groups
-    )
-    return like_input(_biased(y, rest), x, rank)
+    settings = {"size": size, "stride": strides, "padding": paddings, "dilation": dilations, "groups": groups}
+    return _conv_layer(*product_operands(op, operands), op=_conv2d_input_grad, rank=rank, **settings)
 
 
 def conv_transpose2d(

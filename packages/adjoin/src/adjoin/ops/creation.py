@@ -10,17 +10,21 @@ import numpy as np
 from adjoin.backend import Expr, const
 from adjoin.compiler.builder import Builder
 from adjoin.core import dtypes
+from adjoin.core.caches import BoundedCache
 from adjoin.core.device import Device
 from adjoin.core.device import device as find_device
 from adjoin.core.dtypes import DType, Number
-from adjoin.core.op import Composite, Primitive
+from adjoin.core.op import Composite, Primitive, Shortcut
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape, Value
 from adjoin.ops.elementwise import common_type, to_dtype, where
-from adjoin.ops.shapes import as_shape
+from adjoin.ops.kernel import number_key
+from adjoin.ops.shapes import as_shape, integers
 
 Sizes = int | Sequence[int]
 Where = Device | str | None
+
+_fills: BoundedCache[Expr] = BoundedCache(256)
 
 
 @Primitive
@@ -45,7 +49,9 @@ def full(shape: Sizes, fill_value: Number, *, dtype: DType | None = None, device
     """A tensor of `shape` with every element `fill_value`."""
     fill_value = as_number("full", fill_value)
     dtype = dtypes.checked("full", dtype or dtypes.of_number(fill_value))
-    return _full(shape=as_shape("full", shape), fill=const(fill_value, dtype), device=find_device(device))
+    key = dtype, number_key(fill_value)
+    fill = _fills.get(key) or _fills.store(key, const(fill_value, dtype))
+    return _full(shape=as_shape("full", shape), fill=fill, device=find_device(device))
 
 
 def zeros(shape: Sizes, *, dtype: DType | None = None, device: Where = None) -> Tensor:
@@ -137,6 +143,15 @@ def arange(
     return _arange(size=size, start=start, step=step, dtype=dtype, device=find_device(device))
 
 
+@Shortcut
+def _ending(*, last: float, **settings: Any) -> Tensor:
+    """`_arange`, with a last number that rounding has not moved."""
+    points = _arange(**settings)
+    return where(
+        iota(size=len(points), device=points.device) == len(points) - 1, full_like(points, last), points
+    )
+
+
 def linspace(
     start: float,
     stop: float,
@@ -150,10 +165,10 @@ def linspace(
     """`num` evenly spaced numbers from `start` to `stop`."""
     (num,) = as_shape("linspace", num)
     dtype, step = dtypes.checked("linspace", dtype or dtypes.float32), (stop - start) / max(1, num - endpoint)
-    points = _arange(size=num, start=start, step=step, dtype=dtype, device=find_device(device))
-    if endpoint and num > 1:
-        points = where(arange(num, device=device) == num - 1, full_like(points, stop), points)
-    return points
+    settings = {"size": num, "start": start, "step": step, "dtype": dtype, "device": find_device(device)}
+    return (
+        _ending(**settings, last=as_number("linspace", stop)) if endpoint and num > 1 else _arange(**settings)
+    )
 
 
 def diagonals(rows: int, columns: int, device: Device) -> Tensor:
@@ -161,26 +176,39 @@ def diagonals(rows: int, columns: int, device: Device) -> Tensor:
     return iota(size=columns, device=device) - iota(size=rows, device=device).reshape(rows, 1)
 
 
+@Shortcut
+def _eye(*, shape: Shape, k: int, dtype: DType, device: Device) -> Tensor:
+    return to_dtype(diagonals(shape[0], shape[1], device) == k, dtype)
+
+
 def eye(
     n_rows: int, n_cols: int | None = None, /, *, k: int = 0, dtype: DType | None = None, device: Where = None
 ) -> Tensor:
     """A matrix with ones on diagonal `k`, and zeros elsewhere."""
-    rows, columns = as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols))
-    return (diagonals(rows, columns, find_device(device)) == k).astype(dtype or dtypes.float32)
+    shape, (k,) = as_shape("eye", (n_rows, n_rows if n_cols is None else n_cols)), integers("eye", [k])
+    return _eye(
+        shape=shape, k=k, dtype=dtypes.checked("eye", dtype or dtypes.float32), device=find_device(device)
+    )
 
 
-def _diagonals_of(op: str, x: Tensor) -> Tensor:
+@Shortcut
+def _triangle(x: Tensor, *, k: int, lower: bool) -> Tensor:
+    places = diagonals(x.shape[-2], x.shape[-1], x.device)
+    return where(places <= k if lower else places >= k, x, False)
+
+
+def _checked_triangle(op: str, x: Tensor, k: int) -> Tensor:
     require_tensors(op, x)
     if x.ndim < 2:
         raise ValueError(f"{op}: shape {x.shape} is not a matrix or a stack of them")
-    return diagonals(x.shape[-2], x.shape[-1], x.device)
+    return _triangle(x, k=integers(op, [k])[0], lower=op == "tril")
 
 
 def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
     """`x` with zeros above diagonal `k`."""
-    return where(_diagonals_of("tril", x) <= k, x, False)
+    return _checked_triangle("tril", x, k)
 
 
 def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
     """`x` with zeros below diagonal `k`."""
-    return where(_diagonals_of("triu", x) >= k, x, False)
+    return _checked_triangle("triu", x, k)

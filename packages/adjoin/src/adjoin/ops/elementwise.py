@@ -342,13 +342,23 @@ remainder.derivative(lambda t, out, x, y: (t, -t * (x // y)))
 
 
 @builtin
+def _root(x: Any, y: float) -> Any:
+    """`x ** y` for `y` of plus or minus a half, where it differs from `sqrt` at -0 and -inf."""
+    root = where(x == -math.inf, math.inf, abs(sqrt(x)))
+    return root if y > 0 else 1 / root
+
+
+_root.derivative(lambda t, out, x, y: (t * y * where(y > 0, 1 / out, out / abs(x)), None))
+
+
+@builtin
 def pow(x: Any, y: Any) -> Any:
     """`x` to the power `y`. For integers, a negative power is truncated."""
     dtype = result_type([x, y])
     if not isinstance(y, Scalar) and y in (1, 2, 3):
         return math.prod([x] * int(y - 1), start=Scalar(to_expr(x, dtype)))
     if dtype.is_float:
-        return _float_pow(x, y)
+        return _root(real(x), y) if not isinstance(y, Scalar) and y in (0.5, -0.5) else _float_pow(x, y)
     base, power = map(Scalar, promoted([x, y]))
     result: Any = 1
     for bit in range(y.bit_length() or 1 if isinstance(y, int) else 8 * dtype.itemsize):

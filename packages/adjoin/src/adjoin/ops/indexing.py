@@ -1,5 +1,6 @@
 """`x[key]`, with NumPy's meaning."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from adjoin.compiler.stages import Region
 from adjoin.core import dtypes
+from adjoin.core.caches import BoundedCache
 from adjoin.core.op import Composite
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape
@@ -52,6 +54,31 @@ class Selection(NamedTuple):
         ]
 
 
+_BOUNDS = frozenset({int, type(None)})
+_selections: BoundedCache[Selection] = BoundedCache(4096)
+"""For keys of plain integers, slices and index tensors: parsing takes longer than most selections."""
+
+
+def _flat_places(mask: Tensor) -> Tensor:
+    # NumPy searches a flat array several times as fast as one with axes.
+    return asarray(np.flatnonzero(mask.numpy()), device=mask.device)
+
+
+def true_places(mask: Tensor) -> list[Tensor]:
+    """For each axis, the positions at which `mask` is true."""
+    flat = _flat_places(mask)
+    return [flat] if mask.ndim == 1 else _unravel.apply([flat], {"shape": mask.shape})
+
+
+@Composite
+def _unravel(flat: Tensor, *, shape: Shape) -> list[Tensor]:
+    places = []
+    for size in shape[:0:-1]:
+        places.append(flat % size)
+        flat = flat // size
+    return [flat, *places[::-1]]
+
+
 def _entries(x: Tensor, key: Any) -> list[Any]:
     """The parts of a key, with lists and arrays as tensors, and masks as the positions that they select."""
     entries: list[Any] = []
@@ -66,7 +93,7 @@ def _entries(x: Tensor, key: Any) -> list[Any]:
             require_tensors("index", x, entry)
         if isinstance(entry, Tensor) and entry.dtype is dtypes.bool and entry.ndim:
             masks.append((len(entries), entry.shape))
-            entries += [asarray(positions, device=x.device) for positions in np.nonzero(entry.numpy())]
+            entries += true_places(entry)
         else:
             entries.append(entry)
     dots = [i for i, entry in enumerate(entries) if entry is Ellipsis]
@@ -84,6 +111,23 @@ def _entries(x: Tensor, key: Any) -> list[Any]:
 
 def parse(x: Tensor, key: Any) -> tuple[Selection, list[Tensor]]:
     """What `key` selects from `x`, and its index tensors, which are yet to be checked."""
+    form: list[Any] = [x.shape]
+    indices = []
+    for entry in key if type(key) is tuple else (key,):
+        if type(entry) is slice:
+            entry = entry.start, entry.stop, entry.step
+            if not _BOUNDS.issuperset(map(type, entry)):
+                return _parse(x, key)
+        elif isinstance(entry, Tensor) and entry.dtype.is_integer and entry.device is x.device:
+            indices.append(entry)
+            entry = Tensor
+        elif type(entry) not in _BOUNDS and entry is not Ellipsis:
+            return _parse(x, key)
+        form.append(entry)
+    return _selections.get(known := tuple(form)) or _selections.store(known, _parse(x, key)[0]), indices
+
+
+def _parse(x: Tensor, key: Any) -> tuple[Selection, list[Tensor]]:
     sizes: list[int] = []
     region, shape, flipped, indexed, indices = [], [], [], [], []
     picks: list[int] = []  # the entries that are integers or tensors
@@ -137,9 +181,15 @@ def _index(x: Tensor, *indices: Tensor, selection: Selection) -> Tensor:
     return moveaxis(picked, axes, [selection.position + axis for axis in axes])
 
 
+@Composite
+def _masked(x: Tensor, places: Tensor, *, rank: int) -> Tensor:
+    return gather(x.reshape(math.prod(x.shape[:rank]), *x.shape[rank:]), places)
+
+
 def get_item(x: Tensor, key: Any) -> Tensor:
-    if isinstance(key, Tensor) and key.dtype is dtypes.bool and not key.ndim:
-        x, key = x[None], key[None]
+    if isinstance(key, Tensor) and key.dtype is dtypes.bool and key.shape == x.shape[: key.ndim]:
+        require_tensors("index", x, key)
+        return _masked(x, _flat_places(key), rank=key.ndim)
     selection, indices = parse(x, key)
     if not indices:
         return selection.sliced(x)

@@ -9,12 +9,12 @@ import numpy as np
 from adjoin.backend import Expr, const
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.stages import Region, is_whole
-from adjoin.core.dtypes import DType, Number
-from adjoin.core.op import Primitive
+from adjoin.core.dtypes import Number
+from adjoin.core.op import Primitive, Shortcut
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape, Value
 from adjoin.ops.elementwise import common_type, to_dtype, widened
-from adjoin.ops.shapes import as_axis, as_shape, replaced
+from adjoin.ops.shapes import as_axis, as_shape, integers, replaced
 from adjoin.ops.views import along, expand_dims, getitem
 
 
@@ -29,18 +29,10 @@ def _(g: Tensor, out: Tensor, *pieces: Tensor, shape: Shape, regions: tuple[Regi
     return [getitem(g, sizes=x.shape, region=region, shape=x.shape) for x, region in zip(pieces, regions)]
 
 
-def _check_pieces(op: str, tensors: Sequence[Tensor]) -> DType:
-    """Gives the dtype that they promote to."""
-    if isinstance(tensors, Tensor) or not tensors:
-        raise ValueError(f"{op}: expected a list or tuple of at least one tensor")
-    require_tensors(op, *tensors)
-    return common_type(op, tensors)
-
-
-def concat(tensors: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
-    """The tensors joined along an axis that they have. With `axis=None` they are flattened first."""
-    dtype = _check_pieces("concat", tensors)
-    pieces = [x.reshape(-1) for x in tensors] if axis is None else tensors
+@Shortcut
+def _concat(*tensors: Tensor, axis: int | None) -> Tensor:
+    dtype = common_type("concat", tensors)
+    pieces = [x.reshape(-1) for x in tensors] if axis is None else list(tensors)
     first = pieces[0]
     axis = as_axis("concat", axis or 0, first.ndim)
     for x in pieces:
@@ -52,14 +44,31 @@ def concat(tensors: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
     return place(*pieces, shape=replaced(first.shape, axis, total), regions=regions)
 
 
-def stack(tensors: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
-    """The tensors joined along a new axis."""
-    _check_pieces("stack", tensors)
+@Shortcut
+def _stack(*tensors: Tensor, axis: int) -> Tensor:
+    common_type("stack", tensors)
     for x in tensors:
         if x.shape != tensors[0].shape:
             raise ValueError(f"stack: shapes {tensors[0].shape} and {x.shape} differ")
     axis = as_axis("stack", axis, tensors[0].ndim + 1)
-    return concat([expand_dims(x, axis) for x in tensors], axis=axis)
+    return _concat(*[expand_dims(x, axis) for x in tensors], axis=axis)
+
+
+def _joined(op: Shortcut, tensors: Sequence[Tensor], axis: int | None) -> Tensor:
+    if isinstance(tensors, Tensor) or not tensors:
+        raise ValueError(f"{op.name}: expected a list or tuple of at least one tensor")
+    require_tensors(op.name, *tensors)
+    return op(*tensors, axis=axis if axis is None else integers(op.name, [axis])[0])
+
+
+def concat(tensors: Sequence[Tensor], /, *, axis: int | None = 0) -> Tensor:
+    """The tensors joined along an axis that they have. With `axis=None` they are flattened first."""
+    return _joined(_concat, tensors, axis)
+
+
+def stack(tensors: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
+    """The tensors joined along a new axis."""
+    return _joined(_stack, tensors, axis)
 
 
 @Primitive

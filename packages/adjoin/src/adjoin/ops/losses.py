@@ -11,6 +11,7 @@ from adjoin.ops.activations import log_softmax, statistic_type
 from adjoin.ops.bounds import as_int64, check_indices
 from adjoin.ops.creation import as_number, iota
 from adjoin.ops.elementwise import exp, log, maximum, to_dtype, where, widened
+from adjoin.ops.gather import gather
 from adjoin.ops.kernel import builtin
 from adjoin.ops.reductions import shifted_exp
 from adjoin.ops.shapes import as_axis
@@ -85,14 +86,13 @@ def _class_loss(
     x: Tensor,
     target: Tensor,
     *weight: Tensor,
-    is_logits: bool,
     smoothing: float,
     ignore_index: int,
     reduction: str,
     dtype: DType,
 ) -> Tensor:
     """The general case: labels become a distribution over the classes, as soft targets already are."""
-    logs = log_softmax(widened(x)) if is_logits else widened(x)
+    logs = log_softmax(widened(x))
     gain = to_dtype(weight[0], logs.dtype) if weight else 1
 
     def losses(distribution: Tensor, logs: Tensor) -> Tensor:
@@ -105,10 +105,15 @@ def _class_loss(
     counts = (as_int64(target) != ignore_index)[..., None]
     chosen = _is_label(x, as_int64(target)) & counts
     each = losses(to_dtype(chosen, logs.dtype), where(counts if smoothing else chosen, logs, 0))
+    return _weighted_mean(each, to_dtype(chosen, logs.dtype) * gain, reduction, dtype)
+
+
+def _weighted_mean(losses: Tensor, weights: Tensor, reduction: str, dtype: DType) -> Tensor:
+    """`reduced`, with a mean that divides by the sum of `weights`, if there is any."""
     if reduction != "mean":
-        return to_dtype(reduced(each, reduction), dtype)
-    mass = (to_dtype(chosen, logs.dtype) * gain).sum()
-    return to_dtype(each.sum() / where(mass == 0, 1, mass), dtype)
+        return to_dtype(reduced(losses, reduction), dtype)
+    mass = weights.sum()
+    return to_dtype(losses.sum() / where(mass == 0, 1, mass), dtype)
 
 
 def _class_operands(
@@ -169,7 +174,27 @@ def cross_entropy(
     if weight is None and not label_smoothing and not labels.dtype.is_float:
         return _cross_entropy(*operands, ignore_index=ignore_index, reduction=reduction, dtype=dtype)
     settings = {"ignore_index": ignore_index, "reduction": reduction, "dtype": dtype}
-    return _class_loss(*operands, is_logits=True, smoothing=float(label_smoothing), **settings)
+    return _class_loss(*operands, smoothing=float(label_smoothing), **settings)
+
+
+@Composite
+def _nll_loss(
+    logs: Tensor, labels: Tensor, *weight: Tensor, ignore_index: int, reduction: str, dtype: DType
+) -> Tensor:
+    labels = as_int64(labels)
+    counts = labels != ignore_index
+    chosen = where(counts, _at_labels(widened(logs), labels), 0)
+    gain = where(counts, gather(to_dtype(weight[0], chosen.dtype), labels), 0) if weight else counts
+    return _weighted_mean(-weighted_log(gain, chosen), to_dtype(gain, chosen.dtype), reduction, dtype)
+
+
+@Composite
+def _at_labels(x: Tensor, labels: Tensor) -> Tensor:
+    return gather(x, labels, batch=labels.ndim)
+
+
+# Unlike the scatter that would be derived, this fuses with what comes before.
+_at_labels.gradient(lambda g, out, x, labels: where(_is_label(x, labels), g[..., None], 0))
 
 
 def nll_loss(
@@ -185,6 +210,4 @@ def nll_loss(
     dtype = statistic_type("nll_loss", log_probabilities)
     check_reduction("nll_loss", reduction)
     operands = _class_operands("nll_loss", log_probabilities, labels, weight, axis, ignore_index, soft=False)
-    return _class_loss(
-        *operands, is_logits=False, smoothing=0.0, ignore_index=ignore_index, reduction=reduction, dtype=dtype
-    )
+    return _nll_loss(*operands, ignore_index=ignore_index, reduction=reduction, dtype=dtype)

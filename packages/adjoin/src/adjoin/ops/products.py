@@ -7,7 +7,7 @@ from adjoin.compiler.builder import Builder
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 from adjoin.core.modes import modes
-from adjoin.core.op import Primitive, Product
+from adjoin.core.op import Primitive, Product, Shortcut
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Value
 from adjoin.ops.elementwise import common_type, to_dtype, widened
@@ -43,6 +43,8 @@ def product_type(dtype: DType) -> DType:
 
 def product_operands(op: str, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The operands of a product in one dtype: autocast's if it is on, else the one that they promote to."""
+    if modes.autocast is None and len({x._value.spec.dtype for x in tensors}) == 1:
+        return list(tensors)
     dtype = product_type(common_type(op, tensors))
     return [to_dtype(x, dtype) for x in tensors]
 
@@ -78,29 +80,36 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 _matmul.gradient(lambda g, out, a, b: (_matmul(g, b.mT), _matmul(a.mT, g)))
 
 
-def matmul(a: Tensor, b: Tensor, /) -> Tensor:
-    """The matrix product. A vector counts as one row or column, and leading axes broadcast."""
-    require_tensors("matmul", a, b)
-    described = f"matmul: {a.shape} @ {b.shape}"
-    if not a.ndim or not b.ndim:
-        raise ValueError(f"{described}: each operand needs an axis; multiply by a scalar with *")
-    if a.dtype is b.dtype is dtypes.bool:
-        raise TypeError(f"{described}: both operands are bool; convert with astype")
-    inner, rows = a.shape[-1], b.shape[-min(2, b.ndim)]
-    if inner != rows:
-        raise ValueError(
-            f"{described}: inner sizes {inner} and {rows} differ; the second operand needs {inner} rows"
-        )
-    batch = broadcast(described, a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else ()
-    a, b = product_operands("matmul", [a, b])
-    if a.ndim == b.ndim > 1 and a.shape[:-2] == b.shape[:-2]:
-        return _matmul(a, b)
+@Shortcut
+def _any_matmul(a: Tensor, b: Tensor) -> Tensor:
+    inner = a.shape[-1]
     if b.ndim <= 2:  # one large product, not many small ones
         flat = _matmul(a.reshape(math.prod(a.shape[:-1]), inner), b if b.ndim == 2 else b[:, None])
         return flat.reshape(a.shape[:-1] + b.shape[1:])
+    batch = broadcast("matmul", a.shape[:-2], b.shape[:-2])
     left = broadcast_to(a, batch + (a.shape[-2:] if a.ndim > 1 else (1, inner)))
     result = _matmul(left, broadcast_to(b, batch + b.shape[-2:]))
     return result if a.ndim > 1 else result[..., 0, :]
+
+
+def matmul(a: Tensor, b: Tensor, /) -> Tensor:
+    """The matrix product. A vector counts as one row or column, and leading axes broadcast."""
+    require_tensors("matmul", a, b)
+    left, right = a.shape, b.shape
+    if not left or not right:
+        raise ValueError(f"matmul: {left} @ {right}: each operand needs an axis; multiply by a scalar with *")
+    if a.dtype is dtypes.bool and b.dtype is dtypes.bool:
+        raise TypeError(f"matmul: {left} @ {right}: both operands are bool; convert with astype")
+    inner, rows = left[-1], right[-2:][0]
+    if inner != rows:
+        raise ValueError(
+            f"matmul: {left} @ {right}: inner sizes {inner} and {rows} differ; "
+            f"the second operand needs {inner} rows"
+        )
+    is_plain = len(left) == len(right) > 1 and left[:-2] == right[:-2]
+    if not is_plain and len(right) > 2:
+        broadcast(f"matmul: {left} @ {right}", left[:-2], right[:-2])
+    return (_matmul if is_plain else _any_matmul).apply(product_operands("matmul", [a, b]), {})[0]
 
 
 @Product

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from adjoin.core.op import Shortcut
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.ops.creation import as_number
 from adjoin.ops.elementwise import expm1, logaddexp, real, sigmoid, tanh, to_dtype, where
@@ -108,10 +109,15 @@ def _glu(x: Any, gate: Any) -> Any:
     return x * sigmoid(gate)
 
 
+@Shortcut
+def _gated(x: Tensor, *, axis: int) -> Tensor:
+    first, second = split(x, 2, axis=axis)
+    return _glu(first, second)
+
+
 def glu(x: Tensor, axis: int = -1) -> Tensor:
     """The first half of `x` along `axis`, times the `sigmoid` of the second half."""
     require_tensors("glu", x)
-    if x.shape[as_axis("glu", axis, x.ndim)] % 2:
+    if x.shape[along := as_axis("glu", axis, x.ndim)] % 2:
         raise ValueError(f"glu: axis {axis} of input {x.shape} must have an even size")
-    first, second = split(x, 2, axis=axis)
-    return _glu(first, second)
+    return _gated(x, axis=along)

@@ -11,6 +11,7 @@ from adjoin.ops.creation import as_operands, zeros_like
 from adjoin.ops.elementwise import isnan, to_dtype, where
 from adjoin.ops.gather import gather, take
 from adjoin.ops.host import asarray
+from adjoin.ops.indexing import true_places
 from adjoin.ops.kernel import builtin
 from adjoin.ops.ordering import sort
 from adjoin.ops.shapes import as_axes
@@ -30,7 +31,7 @@ def nonzero(x: Tensor, /) -> tuple[Tensor, ...]:
     require_tensors("nonzero", x)
     if not x.ndim:
         raise ValueError("nonzero: a 0-d tensor has no positions; reshape it to (1,)")
-    return tuple(asarray(places, device=x.device) for places in np.nonzero(x.numpy()))
+    return tuple(true_places(to_dtype(x, dtypes.bool)))
 
 
 @builtin

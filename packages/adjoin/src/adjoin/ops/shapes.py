@@ -10,21 +10,24 @@ from adjoin.core.value import Shape
 
 def as_shape(op: str, shape: int | Sequence[int]) -> Shape:
     sizes = integers(op, shape)
-    if any(size < 0 for size in sizes):
+    if sizes and min(sizes) < 0:
         raise ValueError(f"{op}: shape {sizes} has a negative size")
     return sizes
 
 
 def integers(op: str, values: int | Sequence[int]) -> tuple[int, ...]:
-    try:
-        return tuple(map(operator.index, values if isinstance(values, Sequence) else [values]))
+    if type(values) is int:
+        return (values,)
+    try:  # a test for `Sequence` is slow, so the usual kinds come first
+        return tuple(map(operator.index, values if isinstance(values, (tuple, list, Sequence)) else [values]))
     except TypeError:
         raise TypeError(f"{op}: expected an integer or a sequence of integers, not {values!r}") from None
 
 
 def as_axis(op: str, axis: int, ndim: int) -> int:
     """`axis` counted from the front."""
-    (axis,) = integers(op, [axis])
+    if type(axis) is not int:
+        (axis,) = integers(op, [axis])
     if not -ndim <= axis < ndim:
         # It is a ValueError, and the IndexError that the standard asks for.
         raise AxisError(f"{op}: axis {axis} is out of range for {ndim} dimensions")
@@ -35,6 +38,8 @@ def as_axes(op: str, axes: int | Sequence[int] | None, ndim: int) -> tuple[int, 
     """Distinct axes counted from the front. None means all."""
     if axes is None:
         return tuple(range(ndim))
+    if type(axes) is int:
+        return (as_axis(op, axes, ndim),)
     found = tuple([as_axis(op, axis, ndim) for axis in integers(op, axes)])
     if len(set(found)) < len(found):
         raise ValueError(f"{op}: axes {axes} name an axis twice")

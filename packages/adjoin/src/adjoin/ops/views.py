@@ -49,6 +49,17 @@ contiguous.gradient(lambda g, out, x, **attrs: g)
 
 
 @Primitive
+def relaid(build: Builder, x: Value) -> Value:
+    """`contiguous` for what is read many times over: a copy is stored, and not left to its readers."""
+    result = build.laid_out(x)
+    result.source.pinned |= result is not x
+    return result
+
+
+relaid.gradient(lambda g, out, x: g)
+
+
+@Primitive
 def duplicate(build: Builder, x: Value) -> Value:
     """`x` in new memory. `identity` will do, unless it matters where the data is."""
     return build.copy(x, x.spec.strides if x.spec.dense else None)
