@@ -40,4 +40,6 @@ def target(device: wgpu.GPUDevice) -> Target:
         processors=_kind(device.adapter)[1],
         shared=limits["max-compute-workgroup-storage-size"],
         bindings=limits["max-storage-buffers-per-shader-stage"],
+        # Mesa's software driver ends longer loops without a word.
+        trips=60_000 if device.adapter.info["adapter_type"] == "CPU" else 2**31,
     )

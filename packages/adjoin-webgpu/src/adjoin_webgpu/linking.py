@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import wgpu
 
@@ -28,7 +29,7 @@ class _Launch(NamedTuple):
 
 class Linker:
     def __init__(self, queue: Queue, allocator: Allocator, target: Target) -> None:
-        self.pipelines: dict[str, wgpu.GPUComputePipeline] = {}
+        self.pipelines: WeakValueDictionary[str, wgpu.GPUComputePipeline] = WeakValueDictionary()
         self._queue, self._device, self._allocator, self._target = queue, queue.device, allocator, target
         self._layouts: dict[int, wgpu.GPUBindGroupLayout] = {}
         self._uniform = lru_cache(_MOST_BIND_GROUPS)(self._new_uniform)
@@ -37,25 +38,27 @@ class Linker:
         self._queue.check_process()
         launches, fixed = self._launches(program), dict(fixed)
         free = [slot for slot in range(len(program.sizes)) if slot not in fixed]
-        moving = [i for i, launch in enumerate(launches) if any(ref.slot not in fixed for ref in launch.refs)]
-        settled = {i: self._bind(launches[i], fixed) for i in set(range(len(launches))) - set(moving)}
+        settled = [
+            self._bind(each, fixed) if fixed.keys() >= dict(each.refs).keys() else None for each in launches
+        ]
 
         def run(buffers: Sequence[Buffer]) -> None:
             self._queue.check_process()
             slots = fixed | dict(zip(free, buffers))
-            dispatches = [settled.get(i) or self._bind(launch, slots) for i, launch in enumerate(launches)]
+            dispatches = [known or self._bind(launch, slots) for known, launch in zip(settled, launches)]
             self._queue.dispatch(dispatches, at_once=not program.generic)
 
         return run
 
     def _launches(self, program: Program) -> list[_Launch]:
         shaders = [(step, each) for step in program.steps for each in self._shaders(step, program.generic)]
-        new = {shader.text: shader for _, shader in shaders if shader.text not in self.pipelines}
-        layouts = [self._layout(len(shader.reach)) for shader in new.values()]
+        pipelines = {shader.text: self.pipelines.get(shader.text) for _, shader in shaders}
+        new = {each.text: self._layout(len(each.reach)) for _, each in shaders if not pipelines[each.text]}
         with ThreadPoolExecutor() as pool:
-            self.pipelines.update(zip(new, pool.map(self._compile, new, layouts)))
+            pipelines.update(zip(new, (pool.map if len(new) > 1 else map)(self._compile, new, new.values())))
+        self.pipelines.update(pipelines)
         return [
-            _Launch(shader, self.pipelines[shader.text], self._grid(shader.groups), step.buffers, step.label)
+            _Launch(shader, pipelines[shader.text], self._grid(shader.groups), step.buffers, step.label)
             for step, shader in shaders
         ]
 

@@ -45,8 +45,8 @@ class Allocator(Pool[wgpu.GPUBuffer]):
 
     def allocate(self, size: int) -> Buffer:
         lease = self.take(size)
-        # WebGPU does not tell how much memory there is, but what was once in use fits.
-        self.cache_limit = max(self.peak, _LEAST_CACHE)
+        # WebGPU does not tell how much memory there is, so the cache grows with the need.
+        self.cache_limit = max(2 * self.peak, _LEAST_CACHE)
         return Buffer(lease[0], 0, size, _Lease(self, lease, size))
 
     def create(self, size: int, capacity: int) -> wgpu.GPUBuffer:
@@ -59,10 +59,10 @@ class Allocator(Pool[wgpu.GPUBuffer]):
             return self._queue.device.create_buffer(
                 size=min(max(capacity, ALIGNMENT), self._largest), usage=_USAGE
             )
-        except wgpu.GPUOutOfMemoryError:
+        except wgpu.GPUError as error:
             self.empty_cache()
             self._queue.synchronize()  # blocks return to the driver only once their work is done
-            raise MemoryError(f"webgpu: no room for {size:,} bytes, with {self.used:,} in use") from None
+            raise MemoryError(f"webgpu: no room for {size:,} bytes, with {self.used:,} in use") from error
 
     def empty_cache(self) -> None:
         super().empty_cache()

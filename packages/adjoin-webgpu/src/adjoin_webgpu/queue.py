@@ -52,15 +52,17 @@ class Queue:
         whole, rest = len(data) // _WORD * _WORD, -len(data) % _WORD
         with self._lock:
             self._submit()  # a write overtakes what has not been submitted
+            for at in range(0, whole, _PIECE):
+                self._write_words(block, start + at, data[at : min(at + _PIECE, whole)])
             if rest:
                 after = self.read(block, start + len(data), rest) if keep_rest else np.zeros(rest, np.uint8)
-                self.device.queue.write_buffer(block, start + whole, np.concatenate([data[whole:], after]))
-            for at in range(0, whole, _PIECE):
-                piece = data[at : min(at + _PIECE, whole)]
-                self.device.queue.write_buffer(block, start + at, piece)
-                self._staged += max(len(piece), _MOST_STAGED // 4096)
-                if self._staged >= _MOST_STAGED:
-                    self.synchronize()
+                self._write_words(block, start + whole, np.concatenate([data[whole:], after]))
+
+    def _write_words(self, block: wgpu.GPUBuffer, start: int, data: NDArray[np.uint8]) -> None:
+        self.device.queue.write_buffer(block, start, data)
+        self._staged += max(len(data), _MOST_STAGED // 4096)
+        if self._staged >= _MOST_STAGED:
+            self.synchronize()
 
     def read(self, block: wgpu.GPUBuffer, start: int, size: int) -> NDArray[np.uint8]:
         self.check_process()

@@ -10,8 +10,6 @@ from adjoin_webgpu.codegen.scalars import bits, from_words, to_words, wgsl_type
 
 THREADS = 256
 """The size of every workgroup. All adapters allow it."""
-MOST_TRIPS = 2**15
-"""How often a thread may go round its loops. Mesa's software driver ends them after twice as many."""
 
 
 class Target(NamedTuple):
@@ -21,6 +19,8 @@ class Target(NamedTuple):
     shared: int
     """The bytes of a workgroup's own memory."""
     bindings: int
+    trips: int
+    """How often one thread may go round its loops, all told."""
 
 
 class Shader(NamedTuple):

@@ -25,6 +25,13 @@ fn copysign_float32(a: f32, b: f32) -> f32 {
     return bitcast<f32>(size_bits(a) | (bitcast<u32>(b) & 0x80000000u));
 }
 
+// Moves `part` into `total`, all but what rounding would lose.
+fn carry(total: ptr<function, f32>, part: ptr<function, f32>) {
+    let sum = add_float32(*total, *part);
+    *part = select(0.0, sub_float32(*part, sub_float32(sum, *total)), is_normal(sum));
+    *total = sum;
+}
+
 // A GPU's quotient is a few ulp off, so that 6 / 3 need not be 2. The remainder, in integers, mends that.
 fn div_float32(a: f32, b: f32) -> f32 {
     let scale = select(1.0, 0.25, exponent(b) > 251u);  // the reciprocal must not underflow

@@ -47,16 +47,16 @@ fn leading_zeros(a: vec2u) -> u32 {
     return select(countLeadingZeros(a.y), 32u + countLeadingZeros(a.x), a.y == 0u);
 }
 
+// Each round takes away a float estimate that errs on the low side, and gains 18 bits or more.
 fn quot_uint64(a: vec2u, b: vec2u) -> vec2u {
     if (a.y | b.y) == 0u { return vec2u(a.x / b.x, 0u); }
+    let inverse = 0.999998 / from_uint64(b);
     var rest = a;
     var quotient = vec2u();
-    for (var bit = i32(leading_zeros(b)) - i32(leading_zeros(a)); bit >= 0; bit--) {
-        let part = shl_uint64(b, widen(bit));
-        if le_uint64(part, rest) {
-            rest = sub_uint64(rest, part);
-            quotient |= shl_uint64(vec2u(1u, 0u), widen(bit));
-        }
+    for (var i = 0; i < 6 && le_uint64(b, rest); i++) {
+        let part = whole_part(max(from_uint64(rest) * inverse, 1.0));
+        rest = sub_uint64(rest, mul_uint64(part, b));
+        quotient = add_uint64(quotient, part);
     }
     return quotient;
 }

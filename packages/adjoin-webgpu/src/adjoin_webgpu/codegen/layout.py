@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from adjoin.backend import Kernel, Matrices, Reduction
-from adjoin_webgpu.codegen.code import MOST_TRIPS, THREADS, Target, ceil_div
+from adjoin_webgpu.codegen.code import THREADS, Target, ceil_div
 
 _SECTOR = 8
 """How many words memory delivers at a time."""
@@ -90,7 +90,7 @@ def choose_tiling(shape: Matrices, target: Target) -> Tiling | None:
         for each in TILINGS
         if 16 * each.shared <= target.shared
         and shape.fills(each.tile)
-        and shape.inner <= each.depth * MOST_TRIPS
+        and shape.inner <= each.depth * target.trips // 2
     ]
     for each in possible:
         # The smallest tiles load so much that half of the adapter does better with larger ones.

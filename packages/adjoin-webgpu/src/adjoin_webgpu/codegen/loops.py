@@ -4,9 +4,9 @@ import functools
 import math
 from collections.abc import Sequence
 
-from adjoin.backend import REDUCTIONS, Expr, Kernel, Store, Sweep, dtypes, identity
+from adjoin.backend import REDUCTIONS, Expr, Kernel, Store, Sweep, identity
 from adjoin_webgpu.codegen import scalars
-from adjoin_webgpu.codegen.code import MOST_TRIPS, THREADS, Shader, Target, ceil_div
+from adjoin_webgpu.codegen.code import THREADS, Shader, Target, ceil_div
 from adjoin_webgpu.codegen.layout import choose_lanes
 from adjoin_webgpu.codegen.point import KernelCode, Point
 
@@ -14,7 +14,7 @@ _LIGHT = 40
 """The most expressions in a kernel whose loop is worth unrolling, so that several loads are in flight."""
 _SUM_BLOCK = 16
 """After how many trips a lane's float sum joins its total, which keeps long sums accurate."""
-_INNER_TRIPS = {"quot": 64, "rem": 64, "fmod": 32}
+_INNER_TRIPS = {"quot": 7, "rem": 7, "fmod": 33}
 """How often the library's functions may loop."""
 
 
@@ -65,7 +65,11 @@ class _Reducer:
         self.reduced = range(len(self.kernel.parallel), len(self.kernel.shape))
         trips = ceil_div(self.length, self.lanes)
         self.unroll = 4 if len(self.kernel.nodes) <= _LIGHT and trips >= 4 and not code.generic else 1
-        self._check_trips(trips)
+        library = sum(
+            _INNER_TRIPS.get(node.op, 0) for node in self.kernel.nodes if not code.integers.is_small(node)
+        )
+        if trips * len(self.kernel.sweeps) * (1 + library) > target.trips:
+            raise OverflowError(f"webgpu: a reduction of {self.length:,} terms is too long for this adapter")
 
         side_by_side = THREADS // self.lanes
         self.count = code.count(self.lanes)
@@ -76,16 +80,6 @@ class _Reducer:
             f"group * {code.count(side_by_side)} + {slot}", self.points, side_by_side
         )
         self.point = Point(code, code.unravel(flat, range(self.reduced.start), self.kernel.shape))
-
-    def _check_trips(self, trips: int) -> None:
-        nodes = [node for node in self.kernel.nodes if self.code.held(node) is not dtypes.int32]
-        inner = sum(
-            _INNER_TRIPS.get(node.op, 0) for node in nodes if node.dtype.itemsize == 8 or node.op == "fmod"
-        )
-        if trips * len(self.kernel.sweeps) * (1 + inner) > 1.9 * MOST_TRIPS:
-            raise OverflowError(
-                f"webgpu: a reduction of {self.length:,} terms is too long; cut it into parts"
-            )
 
     def emit(self) -> int:
         code, kernel = self.code, self.kernel
@@ -132,8 +126,7 @@ class _Reducer:
                 point.store(sweep.stores, self.inside, inside)
             for node, block in blocks.items():
                 with code.when(f"{trip} % {_SUM_BLOCK}u == {_SUM_BLOCK - 1}u"):
-                    code.add(f"{totals[node]} = {self._combined(node, [totals[node], block])};")
-                    code.add(f"{block} = 0.0;")
+                    code.add(f"carry(&{totals[node]}, &{block});")
         return [self._combined(node, [totals[node], *filter(None, [blocks.get(node)])]) for node in totals]
 
     def _term(self, node: Expr, point: Point, inside: str | None) -> str:

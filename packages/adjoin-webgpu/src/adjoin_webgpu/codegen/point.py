@@ -1,13 +1,12 @@
 """Evaluating a kernel's expressions at one point."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from adjoin.backend import Access, DType, Expr, Integers, Kernel, Store, dtypes, walk
 from adjoin_webgpu.codegen import scalars
 from adjoin_webgpu.codegen.code import Code, Shader
-
-_LARGEST_SIZE = 2**31 - 1
 
 
 class KernelCode(Code):
@@ -21,8 +20,8 @@ class KernelCode(Code):
 
     def shader(self, groups: int) -> Shader:
         kernel, elements = self.kernel, [1] * len(self.buffers)
-        if max(kernel.shape, default=1) > _LARGEST_SIZE:
-            raise OverflowError(f"webgpu: an axis of {max(kernel.shape):,} elements is too long")
+        if (points := max(math.prod(kernel.parallel), math.prod(kernel.reduced))) >= 2**31:
+            raise MemoryError(f"webgpu: {points:,} elements are more than a kernel can count")
         loads = [node for node in kernel.nodes if node.op == "load"]
         shifted = [(node.attr, sum(self.integers.ranges[arg][1] for arg in node.args)) for node in loads]
         for access, shift in shifted + [(store.access, 0) for store in kernel.stores]:

@@ -12,6 +12,9 @@ from adjoin_webgpu.codegen.code import THREADS, Shader, ceil_div
 from adjoin_webgpu.codegen.layout import Tiling
 from adjoin_webgpu.codegen.point import KernelCode, Point
 
+_LONGEST_SUM, _SUM_BLOCK = 8192, 512
+"""A thread with more terms than the first adds them in blocks of the second, which keeps the sum accurate."""
+
 
 def generate(shape: Matrices, tiling: Tiling, generic: bool) -> Shader:
     code = KernelCode(shape.kernel, generic)
@@ -52,6 +55,8 @@ class _Tile:
             )
         ]
         sums = [[code.var("vec4f()") for _ in range(tiling.vectors[1])] for _ in range(4 * tiling.vectors[0])]
+        is_long = self.shape.inner > _LONGEST_SUM * tiling.layers
+        totals = {name: code.var("vec4f()") for row in sums for name in row if is_long}
         for operand in operands:
             operand.fetch("0u")
         steps = code.count(ceil_div(self.shape.inner, tiling.depth))
@@ -71,7 +76,11 @@ class _Tile:
                     for total, columns in zip(row, right):
                         code.add(f"{total} = fma(vec4f({left[i // 4]}[{i % 4}]), {columns}, {total});")
             code.add("workgroupBarrier();")
-        return sums
+            if totals:
+                with code.when(f"{step} % {_SUM_BLOCK // share}u == 0u"):
+                    for name, total in totals.items():
+                        code.add(f"{total} += {name}; {name} = vec4f();")
+        return [[f"{totals[name]} + {name}" if totals else name for name in row] for row in sums]
 
     def finish(self, sums: Sequence[Sequence[str]]) -> None:
         """The sums meet in the workgroup's memory, a row of each thread at a time, for the epilogue."""

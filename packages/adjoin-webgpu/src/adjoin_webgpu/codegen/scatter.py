@@ -4,20 +4,22 @@ indices in order and applies those of its own rows.
 
 from adjoin.backend import Scatter, dtypes
 from adjoin_webgpu.codegen import scalars
-from adjoin_webgpu.codegen.code import MOST_TRIPS, THREADS, Code, Shader, Target, ceil_div
+from adjoin_webgpu.codegen.code import THREADS, Code, Shader, Target, ceil_div
 
+_STRETCH = 2**15
+"""The most indices for one dispatch, which a driver may end if it runs for long."""
 _AHEAD = 4
 """How many indices a thread loads at once."""
 
 
 def generate(scatter: Scatter, target: Target) -> list[Shader]:
-    return [_stretch(scatter, start, target) for start in range(0, scatter.count, MOST_TRIPS)]
+    return [_stretch(scatter, start, target) for start in range(0, scatter.count, _STRETCH)]
 
 
 def _stretch(scatter: Scatter, start: int, target: Target) -> Shader:
     """The code is always generic, so that all stretches share it."""
     batch, rows, count, width = scatter.batch, scatter.rows, scatter.count, scatter.width
-    code, end = Code([scatter.dtype, dtypes.int64, scatter.dtype], True), min(start + MOST_TRIPS, count)
+    code, end = Code([scatter.dtype, dtypes.int64, scatter.dtype], True), min(start + _STRETCH, count)
     wanted = min(rows, end - start, ceil_div(THREADS * target.processors, batch * width))
     owners = 1 << (wanted.bit_length() - 1)
     flat, inside = code.clamp(f"group * {THREADS}u + thread", batch * owners * width, THREADS)
