@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adjoin.backend import Backend, External, Memory, Operand, Program, Reduction, Run
+from adjoin.backend import Backend, External, Kernel, Memory, Operand, Program, Reduction, Run
 from adjoin_cuda import codegen, eager, memory
 from adjoin_cuda.context import Context
 from adjoin_cuda.copies import Copies
@@ -65,6 +65,9 @@ class CudaBackend(Backend):
 
     def can_host(self, reduction: Reduction) -> bool:
         return codegen.can_host(reduction, self.context.target)
+
+    def can_tally(self, kernel: Kernel) -> bool:
+        return codegen.can_tally(kernel, self.context.target)
 
     def split(self, reduction: Reduction) -> int:
         return codegen.split(reduction, self.context.target)

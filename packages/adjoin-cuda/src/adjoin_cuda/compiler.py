@@ -38,7 +38,8 @@ class Compiler:
         """The code of each kernel. Those that are not on disk compile in parallel."""
         texts = [program_text([source]) for source in sources]
         found = {text: self._cache.get(text) for text in texts}
-        missing = [text for text, code in found.items() if code is None]
+        # The longest start first, so that none is left to run alone at the end.
+        missing = sorted((text for text, code in found.items() if code is None), key=len, reverse=True)
         if len(missing) > 1:
             with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1)) as pool:
                 found.update(zip(missing, pool.map(self._compile_and_keep, missing)))

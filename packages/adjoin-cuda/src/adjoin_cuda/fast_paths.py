@@ -2,19 +2,21 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from adjoin.backend import External, Operand, dtypes
 from adjoin_cuda import attention, convolution, few_channels
-from adjoin_cuda.codegen import Target
-from adjoin_cuda.cublas import Cublas
+from adjoin_cuda.codegen import Target, hopper
+from adjoin_cuda.cublas import Cublas, as_matrix
 from adjoin_cuda.cudnn import Cudnn
 
 OPS = frozenset({"matmul", "linear", *convolution.OPS, *attention.OPS})
 SMALL_PRODUCT = {4: 2**29, 2: 2**28}
 """By element size, the most multiplications for which a generated product beats cuBLAS."""
 _LONG_INNER = 1024
+_SHORT_INNER = 2048
 
 
 class FastPaths:
@@ -51,8 +53,19 @@ class FastPaths:
         if (tensor_cores and self._is_small(inputs[0], outputs[0], attrs["tf32"])) or not self.cublas:
             return None
         if op == "linear":
-            return self.cublas.linear(*inputs, tf32=attrs["tf32"])
-        return self.cublas.matmul(inputs[0], inputs[1], attrs["tf32"])
+            external = self.cublas.linear(*inputs, tf32=attrs["tf32"])
+        else:
+            external = self.cublas.matmul(inputs[0], inputs[1], attrs["tf32"])
+        return external and replace(external, eager_only=self._pays_to_fuse(inputs[:2], outputs[0]))
+
+    def _pays_to_fuse(self, operands: Sequence[Operand], result: Operand) -> bool:
+        """A widening product has much to write for its work, and most often an activation after it."""
+        inner, columns = operands[0].shape[-1], result.shape[-1]
+        if self._target.arch != hopper.ARCH or result.dtype.itemsize != 2 or len(result.shape) != 2:
+            return False
+        in_vectors = all((matrix := as_matrix(x)) and matrix.pitch % 8 == 0 for x in operands)
+        is_large = math.prod(result.shape) * inner > hopper.FEWEST
+        return in_vectors and is_large and columns % 8 == 0 and inner <= min(_SHORT_INNER, columns // 2)
 
     def _is_small(self, a: Operand, result: Operand, tf32: bool) -> bool:
         limit = SMALL_PRODUCT.get(a.dtype.itemsize, 0)

@@ -1,7 +1,7 @@
 """From the kernel IR to CUDA C. Nothing here needs a card, a driver or CuPy."""
 
-from adjoin.backend import Kernel, Scatter
-from adjoin_cuda.codegen import attention, loops, product, scatter
+from adjoin.backend import Kernel, Matrices, Scatter
+from adjoin_cuda.codegen import attention, hopper, loops, product, scatter, tallies
 from adjoin_cuda.codegen.attention import Attention
 from adjoin_cuda.codegen.code import Routine, Target, TensorMap
 from adjoin_cuda.codegen.layout import can_host, split
@@ -17,6 +17,7 @@ __all__ = [
     "Work",
     "assemble",
     "can_host",
+    "can_tally",
     "generate",
     "program_text",
     "split",
@@ -31,6 +32,16 @@ def generate(work: Work, target: Target, generic: bool) -> Routine:
         return scatter.generate(work, target, generic)
     if isinstance(work, Attention):
         return attention.generate(work, generic)
-    if any(node.op == "dot" for node in work.reductions):
+    if _is_product(work):
         return product.generate(work, target, generic)
-    return loops.generate(work, target, generic)
+    return tallies.generate(work, target) if work.tallies else loops.generate(work, target, generic)
+
+
+def can_tally(kernel: Kernel, target: Target) -> bool:
+    return (
+        hopper.applies(Matrices(kernel), target) if _is_product(kernel) else tallies.applies(kernel, target)
+    )
+
+
+def _is_product(kernel: Kernel) -> bool:
+    return any(node.op == "dot" for node in kernel.reductions)

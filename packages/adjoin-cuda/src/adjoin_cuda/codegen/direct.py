@@ -6,10 +6,10 @@ Small products are bound by latency, so the warps of a block share out the inner
 import math
 from collections.abc import Mapping, Sequence
 
-from adjoin.backend import dtypes
+from adjoin.backend import Matrices, dtypes
 from adjoin_cuda.codegen import scalars
 from adjoin_cuda.codegen.code import Target, ceil_div, power_of_two
-from adjoin_cuda.codegen.matrices import Frame, Matrices, Tiling
+from adjoin_cuda.codegen.matrices import Frame, Tiling, runs_along
 
 
 class Direct:
@@ -49,7 +49,7 @@ class Direct:
         rows = []
         for which, (side, count) in enumerate(zip(shape.sides, counts)):
             first = f"{frame.within[which]} + Tile::{('row', 'column')[which]}(lane)"
-            width = count if not code.generic and shape.runs_along(side, side.axes[-1], count) else 1
+            width = count if not code.generic and runs_along(shape, side, side.axes[-1], count) else 1
             rows.append([frame.row(which, f"{first} + {row}", width)[0] for row in range(0, count, width)])
 
         stride = self._chunk * tiling.warps[2]
@@ -81,7 +81,7 @@ class Direct:
         code, shape, side = frame.code, self._shape, self._shape.sides[which]
         across = count // len(rows)
         along = (
-            self._steps if across == 1 and shape.runs_along(side, shape.inner_axes[-1], self._steps) else 1
+            self._steps if across == 1 and runs_along(shape, side, shape.inner_axes[-1], self._steps) else 1
         )
         axis = side.axes[-1] if across > 1 else shape.inner_axes[-1]
         name = code.name()

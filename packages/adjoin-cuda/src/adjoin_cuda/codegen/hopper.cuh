@@ -90,7 +90,7 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, bool is_
     INLINE Barrier finished() const { return full(2 * SLOTS + 1); }
 
     // `place(tile)` gives the first row and column of a cluster's tile. `multiply(sums, a, b, add)` is wgmma.
-    // `expect(thread, row, column)` runs before a tile is ready, and `finish(thread, row, column, results)` after.
+    // `expect(thread, threads, row, column)` runs before a tile is ready, and `finish` with its results after.
     template <class Place, class Multiply, class Expect, class Finish>
     INLINE void run(const TensorMap (&maps)[2], u32 count, u32 inner, Place place, Multiply multiply,
                     Expect expect, Finish finish) const {
@@ -103,23 +103,27 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, bool is_
             __syncthreads();
 
         Ring<SLOTS> ring;
-        if (warp < MULTIPLYING / 32) {
-            float sums[COLUMNS / 2];
-            each_tile(count, place, [&](u32, u32, u32 parity) {
-                accumulate(ring, sums, inner, multiply);
-                finished().wait(parity ^ 1);
-                hand_over(sums);
-                ready().arrive();
-            });
-        } else if (warp < (MULTIPLYING + FINISHING) / 32) {
-            each_tile(count, place, [&](u32 row, u32 column, u32 parity) {
-                expect(threadIdx.x - MULTIPLYING, row, column);
+        if (warp < (MULTIPLYING + FINISHING) / 32) {
+            bool multiplies = warp < MULTIPLYING / 32;
+            u32 thread = multiplies ? threadIdx.x + FINISHING : threadIdx.x - MULTIPLYING;
+            each_tile(count, place, [&](u32 row, u32 column, u32 parity, bool is_last) {
+                if (multiplies) {
+                    float sums[COLUMNS / 2] = {};
+                    accumulate(ring, sums, inner, multiply);
+                    finished().wait(parity ^ 1);
+                    hand_over(sums);
+                    ready().arrive();
+                } else {
+                    expect(thread, FINISHING, row, column);
+                }
+                u32 threads = is_last ? 2 * FINISHING : FINISHING;  // then there is nothing left to multiply
+                if (thread >= threads) return;
                 ready().wait(parity);
-                finish(threadIdx.x - MULTIPLYING, row, column, (const u16*)__cvta_shared_to_generic(results));
-                finished().arrive();
+                finish(thread, threads, row, column, (const u16*)__cvta_shared_to_generic(results));
+                if (!is_last) finished().arrive();
             });
         } else if (threadIdx.x == MULTIPLYING + FINISHING) {
-            each_tile(count, place, [&](u32 row, u32 column, u32) { fetch(ring, maps, row, column, inner); });
+            each_tile(count, place, [&](u32 row, u32 column, u32, bool) { fetch(ring, maps, row, column, inner); });
             // The other blocks must be done with this one's barriers before it goes.
             for (u32 i = 0; CLUSTER > 1 && i < SLOTS; i++, ring.advance())
                 empty(ring.slot).wait(ring.parity ^ 1);
@@ -127,11 +131,11 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, bool is_
     }
 
     template <class Place, class Work> INLINE void each_tile(u32 count, Place place, Work work) const {
-        u32 parity = 0;
+        u32 parity = 0, step = gridDim.x / CLUSTER;
 #pragma unroll 1
-        for (u32 tile = blockIdx.x / CLUSTER; tile < count; tile += gridDim.x / CLUSTER, parity ^= 1) {
+        for (u32 tile = blockIdx.x / CLUSTER; tile < count; tile += step, parity ^= 1) {
             Pack<u32, 2> corner = place(tile);
-            work(corner.at[0] + rank * ROWS, corner.at[1], parity);
+            work(corner.at[0] + rank * ROWS, corner.at[1], parity, tile + step >= count);
         }
     }
 
@@ -190,7 +194,7 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, bool is_
             for (int i = 0; i < 4; i++) {
                 float low = sums[8 * j + 2 * i], high = sums[8 * j + 2 * i + 1];
                 if (is_bfloat16)
-                    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
+                    pairs[i] = pair_to_bfloat16(low, high);
                 else
                     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
             }

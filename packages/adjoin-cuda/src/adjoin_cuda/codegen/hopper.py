@@ -3,25 +3,27 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from adjoin.backend import Expr, cast, dtypes, walk
+from adjoin.backend import Expr, Integers, Matrices, Side, cast, dtypes, walk
 from adjoin_cuda.codegen import scalars
 from adjoin_cuda.codegen.code import Code, Routine, Target, TensorMap, ceil_div, index_dtype
-from adjoin_cuda.codegen.integers import Integers
-from adjoin_cuda.codegen.matrices import Matrices, Side
 from adjoin_cuda.codegen.point import Point
 
 ARCH = 90
-_THREADS, _FINISHING = 480, 192
+_THREADS = 480
 _BOX, _ROWS, _WIDTH = 64, 128, 8
 _SLOTS = {192: 4, 128: 5, 64: 8}
 """For each width of tile, how many stretches of the inner axis fit into shared memory beside the results."""
-_CLUSTER = 2
+_PAIRED_WAVES = 4
+"""Blocks that have this many tiles to do work in pairs, which fetch less but take longer to start."""
+_RUNS = 4, 8, 16
+"""The lengths of tally that leave work for all finishing threads."""
 _CACHED_BYTES = 16 << 20
 _PREFETCH = True
-_FEWEST = 2**28
+FEWEST = 2**28
+"""Up to this many multiplications, smaller tiles are quicker."""
 
 
 class _Output(NamedTuple):
@@ -33,17 +35,23 @@ class _Output(NamedTuple):
 
 
 def applies(shape: Matrices, target: Target) -> bool:
-    if target.arch != ARCH or not scalars.is_half(shape.dtype) or shape.batch > 1:
+    if target.arch != ARCH or not scalars.is_half(shape.dtype) or shape.batch > 1 or not shape.sides[0].axes:
         return False
     kernel, (left, right) = shape.kernel, shape.sides
     rounded = cast(kernel.reductions[0], shape.dtype)
     epilogue = walk((store.value for store in kernel.stores), lambda node: node is rounded)
     return (
-        left.rows * right.rows * shape.inner > _FEWEST
+        left.rows * right.rows * shape.inner > FEWEST
         and max(left.rows, right.rows, shape.inner) < 2**30
         and kernel.reductions[0] not in epilogue
         and kernel.shape[right.axes[-1]] % _WIDTH == 0
         and all(_matrix(shape, side) for side in shape.sides)
+        and all(
+            node.attr == (left.axes[-1],)
+            and node.dtype is dtypes.float32
+            and kernel.shape[left.axes[-1]] in _RUNS
+            for _, node in kernel.tallies
+        )
     )
 
 
@@ -76,7 +84,8 @@ def _columns(shape: Matrices, target: Target) -> int:
 def generate(shape: Matrices, target: Target) -> Routine:
     code = Code(shape.kernel.buffers, False, index_dtype(shape.kernel))
     columns = _columns(shape, target)
-    cluster = math.gcd(_CLUSTER, ceil_div(shape.sides[0].rows, _ROWS))
+    is_long = shape.tiles((_ROWS, columns)) >= _PAIRED_WAVES * target.processors
+    cluster = 2 if is_long and ceil_div(shape.sides[0].rows, _ROWS) % 2 == 0 else 1
     tile = cluster * _ROWS, columns
     across = [int(_stride(shape, side, shape.inner_axes) != 1) for side in shape.sides]
 
@@ -123,12 +132,14 @@ def _multiply(code: Code, shape: Matrices, columns: int, across: Sequence[int]) 
 
 
 class _Epilogue:
-    """Each finishing thread keeps to eight neighbouring columns of a tile, and goes down its rows."""
+    """A finishing thread keeps to eight neighbouring columns of a tile, and takes a run of rows at a time."""
 
     def __init__(self, code: Code, shape: Matrices, columns: int) -> None:
         self.code, self.shape, self.columns = code, shape, columns
         kernel, self.integers = shape.kernel, Integers(shape.kernel)
-        self.roots = [store.value for store in kernel.stores]
+        self.stores = [store for store in kernel.stores if store not in kernel.tallies]
+        self.terms = [store.value.args[0] for store in kernel.tallies]
+        self.roots = [store.value for store in self.stores] + self.terms
         self.rounded = cast(kernel.reductions[0], shape.dtype)
         self.streams: list[Expr] = [
             node
@@ -139,48 +150,63 @@ class _Epilogue:
     def expect(self) -> None:
         """Brings the other operands into the cache, since few threads are there to wait for them."""
         streams = [node for node in self.streams if not node.args and _PREFETCH]
-        with self.code.block("auto expect = [&](u32 thread, u32 row, u32 column)", ";"):
+        with self.code.block("auto expect = [&](u32 thread, u32 threads, u32 row, u32 column)", ";"):
             if streams:
-                with self._outputs(1) as (output,):
+                with self._runs(1) as output:
+                    point = output("run").point
                     for node in streams:
-                        self.code.add(f"prefetch({output.point.address(node.attr)});")
+                        self.code.add(f"prefetch({point.address(node.attr)});")
 
     def finish(self) -> None:
-        code, kind = self.code, scalars.ctype(self.shape.dtype)
+        code, kernel = self.code, self.shape.kernel
         loaded = sum(node.dtype.itemsize * _WIDTH for node in self.streams)
-        with (
-            code.block("auto finish = [&](u32 thread, u32 row, u32 column, const u16* results)", ";"),
-            self._outputs(4 if loaded <= 48 else 2 if loaded <= 96 else 1) as outputs,
-        ):
-            for output in outputs:
-                output.point.start_loads(self.roots)
-                pack = code.let("auto", f"load_pack<{kind}, {_WIDTH}>(results + {output.place})")
-                output.point.known[self.rounded] = [f"{pack}.at[{i}]" for i in range(_WIDTH)]
-            for output in outputs:
-                for root in self.roots:
-                    output.point.values(root)
-                with code.when(*output.conditions):
-                    for store in self.shape.kernel.stores:
-                        output.point.store(store)
+        together = 4 if loaded <= 48 else 2 if loaded <= 96 else 1
+        run = kernel.shape[self.shape.sides[0].axes[-1]] if self.terms else together
+        together = math.gcd(together, run)
+        opening = "auto finish = [&](u32 thread, u32 threads, u32 row, u32 column, const u16* results)"
+        with code.block(opening, ";"), self._runs(run) as output:
+            first = output("run")
+            sums = [[code.let(dtypes.float32, "0") for _ in range(_WIDTH)] for _ in self.terms]
+            code.add("#pragma unroll 1")
+            with code.block(f"for (u32 line = 0; line < {run}; line += {together})"):
+                self._finish([output(f"run + line + {i}") for i in range(together)], sums)
+            for store, totals in zip(kernel.tallies, sums):
+                first.point.known[store.value] = totals
+                with code.when(*first.conditions):
+                    first.point.store(store)
+
+    def _finish(self, outputs: Sequence[_Output], sums: Sequence[Sequence[str]]) -> None:
+        code, kind = self.code, scalars.ctype(self.shape.dtype)
+        for point, place, _ in outputs:
+            point.start_loads(self.roots)
+            pack = code.let("auto", f"load_pack<{kind}, {_WIDTH}>(results + {place})")
+            point.known[self.rounded] = [f"{pack}.at[{i}]" for i in range(_WIDTH)]
+        for point, _, conditions in outputs:
+            for root in self.roots:
+                point.values(root)
+            for totals, term in zip(sums, self.terms):
+                for total, value in zip(totals, point.each(term)):
+                    code.add(f"{total} += {value};")
+            with code.when(*conditions):
+                for store in self.stores:
+                    point.store(store)
 
     @contextlib.contextmanager
-    def _outputs(self, together: int) -> Iterator[list[_Output]]:
-        """A loop over a thread's rows, which takes a few `together`."""
-        code, (left, right) = self.code, self.shape.sides
-        abreast = self.columns // _WIDTH
-        step = _FINISHING // abreast
+    def _runs(self, length: int) -> Iterator[Callable[[str], _Output]]:
+        """A loop over a thread's runs of rows, each from row `run` on. Gives the thread's part of any row."""
+        code, (left, right), abreast = self.code, self.shape.sides, self.columns // _WIDTH
         at = code.let("u32", f"thread % {abreast} * {_WIDTH}")
         column, inside = self._positions(right, f"column + {at}", _WIDTH, self.columns)
         top = Point(code, self.shape.kernel, self.integers, column, right.axes[-1], _WIDTH)
+
+        def output(line: str) -> _Output:
+            row, row_inside = self._positions(left, f"row + {line}", 1, _ROWS)
+            return _Output(top.moved(row), f"({line}) * {self.columns + _WIDTH} + {at}", (inside, row_inside))
+
+        start, step = (f"{count} / {abreast} * {length}" for count in ("thread", "threads"))
         code.add("#pragma unroll 1")
-        with code.block(f"for (u32 line = thread / {abreast}; line < {_ROWS}; line += {together * step})"):
-            outputs = []
-            for i in range(together):
-                line, in_tile = code.clamp(f"line + {i * step}", _ROWS - 1, _ROWS % (together * step) == 0)
-                row, row_inside = self._positions(left, f"row + {line}", 1, _ROWS)
-                place = f"{line} * {self.columns + _WIDTH} + {at}"
-                outputs.append(_Output(top.moved(row), place, (inside, in_tile, row_inside)))
-            yield outputs
+        with code.block(f"for (u32 run = {start}; run < {_ROWS}; run += {step})"):
+            yield output
 
     def _positions(self, side: Side, at: str, width: int, tile: int) -> tuple[dict[int, str], str | None]:
         at, inside = self.code.clamp(at, side.rows - width, side.rows % tile == 0)

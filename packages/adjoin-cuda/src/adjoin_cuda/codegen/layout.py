@@ -3,15 +3,18 @@
 import math
 from typing import NamedTuple
 
-from adjoin.backend import ALIGNMENT, Access, DType, Kernel, Reduction, dtypes
+from adjoin.backend import ALIGNMENT, REDUCTIONS, Access, DType, Expr, Kernel, Reduction, dtypes, walk
 from adjoin_cuda.codegen.code import THREADS, Target, ceil_div, power_of_two
 
 _MAX_THREADS = 1024
-_LONG_LANES = 512
 _LIGHT = 8
 """The most expressions in a kernel that does little but move data."""
 _BYTES_IN_FLIGHT, _OPS_IN_FLIGHT = 128, 400
 _MUCH_INDEXING = 32
+_HELD_BYTES = {80: 72 << 10, 90: 104 << 10, 100: 104 << 10}
+_HELD_UNROLL = 4
+_TALLIED, _WORTH_TALLYING = 16, 2**22
+"""The rows in a tally, and the fewest elements for which to try one."""
 _SECTOR = 32
 """The bytes that memory delivers at a time."""
 
@@ -27,6 +30,8 @@ class Layout(NamedTuple):
     threads: int
     unroll: int
     """How many loads from each buffer a thread has in flight."""
+    held: Expr | None = None
+    """A load whose row stays in shared memory from the first sweep on."""
 
 
 def _streams(kernel: Kernel) -> list[tuple[Access, DType]]:
@@ -90,6 +95,17 @@ def transposed_axis(kernel: Kernel, layout: Layout) -> tuple[int, int] | None:
     return None
 
 
+def _to_hold(kernel: Kernel, target: Target, axis: int, width: int) -> Expr | None:
+    """The load that all sweeps use, if two blocks have room for a row of it."""
+    used = [{*walk(sweep.roots, lambda node: node.op in REDUCTIONS)} for sweep in kernel.sweeps]
+    room = _HELD_BYTES.get(target.arch, 0) // math.prod(kernel.reduced)
+    for node in kernel.nodes if len(used) > 1 and width > 1 else ():
+        is_row = node.op == "load" and node.attr.strides[axis] == 1 and node.dtype.itemsize <= room
+        if is_row and all(node in each for each in used):
+            return node
+    return None
+
+
 def choose(kernel: Kernel, target: Target, width: int, generic: bool) -> Layout:
     axis = widest(kernel)[0]
     rows = axis >= len(kernel.parallel)
@@ -109,7 +125,9 @@ def choose(kernel: Kernel, target: Target, width: int, generic: bool) -> Layout:
         while lanes < most and chunks > lanes * (2 if points * lanes < enough else 4):
             lanes *= 2
         if length > 32 * THREADS:  # few rows at a time, so that a later pass finds its row in the cache
-            lanes = max(lanes, _LONG_LANES)
+            lanes = max(lanes, 2 * THREADS)
+            if not generic and (held := _to_hold(kernel, target, axis, width)):
+                return Layout(rows, axis, width, lanes, lanes, _HELD_UNROLL, held)
         return Layout(rows, axis, width, lanes, max(lanes, THREADS), unroll)
 
     # Lanes pay for meeting in shared memory, and with too many a warp no longer reads whole sectors.
@@ -128,6 +146,8 @@ def choose(kernel: Kernel, target: Target, width: int, generic: bool) -> Layout:
 
 def split(reduction: Reduction, target: Target) -> int:
     """Into how many parts to cut a reduction so that it fills the card. A part costs a second launch."""
+    if reduction.passed_by and reduction.results * reduction.length >= _WORTH_TALLYING:
+        return reduction.length // _TALLIED
     if reduction.product:
         results_per_block, longest, shortest = 512, 4096, 1024
     elif reduction.contiguous:

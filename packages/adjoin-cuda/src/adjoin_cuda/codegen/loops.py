@@ -1,47 +1,34 @@
 """Kernels without a product: elementwise ones, and reductions along rows or columns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from adjoin.backend import REDUCTIONS, DType, Expr, Kernel, Store, dtypes, identity
+from adjoin.backend import REDUCTIONS, DType, Expr, Integers, Kernel, Store, Sweep, dtypes, identity
 from adjoin_cuda.codegen import layout as layouts
 from adjoin_cuda.codegen import scalars
 from adjoin_cuda.codegen.code import Code, Routine, Target, ceil_div, index_dtype
-from adjoin_cuda.codegen.integers import Integers
 from adjoin_cuda.codegen.layout import Layout
-from adjoin_cuda.codegen.point import Point
+from adjoin_cuda.codegen.point import Point, pack_type
 
 _REGISTER_ELEMENTS = 32
 """The most elements of a row that a thread keeps from one pass to the next."""
-_EARLY_ELEMENTS = 8
 _SHORT_WINDOW = 16
 """The longest reduction that a single thread does without a loop."""
 
 
-class _Visit(NamedTuple):
+class Visit(NamedTuple):
     """A point that a thread evaluates, and the condition that it lies inside the kernel."""
 
     point: Point
     inside: str | None = None
 
 
-class _Pass(NamedTuple):
-    """One sweep over the reduced axes: all that needs only the results of earlier sweeps."""
-
-    reductions: list[Expr]
-    stores: list[Store]
-
-    @property
-    def roots(self) -> list[Expr]:
-        return [node.args[0] for node in self.reductions] + [store.value for store in self.stores]
-
-
 def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
     code = Code(kernel.buffers, generic, index_dtype(kernel))
 
-    def emit(width: int) -> _Emitter:
-        emitter = _Emitter(code, kernel, layouts.choose(kernel, target, width, generic))
+    def emit(width: int) -> Emitter:
+        emitter = Emitter(code, kernel, layouts.choose(kernel, target, width, generic))
         emitter.emit()
         return emitter
 
@@ -62,18 +49,11 @@ def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
     return code.finish(kind, chosen.blocks, chosen.layout.threads, chosen.shared)
 
 
-def _passes(kernel: Kernel) -> list[_Pass]:
-    depth = kernel.levels
-    passes = [_Pass([], []) for _ in range(max(depth.values()) + 1)]
-    for node in kernel.reductions:
-        passes[depth[node] - 1].reductions.append(node)
-    for store in filter(kernel.at_every_point, kernel.stores):
-        passes[depth[store.value]].stores.append(store)
-    return [each for each in passes if each.reductions or each.stores]
-
-
-class _Emitter:
+class Emitter:
     """Writes a kernel's body for one layout."""
+
+    early_elements = 8
+    """The most elements of a row for which a thread starts the loads of all sweeps at once."""
 
     def __init__(self, code: Code, kernel: Kernel, layout: Layout) -> None:
         self.code, self.kernel, self.layout = code, kernel, layout
@@ -81,26 +61,28 @@ class _Emitter:
         self.first_reduced = len(kernel.parallel)
         # Along the layout's axis, positions are counted in vectors until a Point gets them.
         self.extents = [ceil_div(n, self._step(axis)) for axis, n in enumerate(kernel.shape)]
-        grid = self.extents[: self.first_reduced]
-        self.repeats = layout.unroll if grid and not kernel.reduced else 1
+        self.chunks = math.prod(self.extents[self.first_reduced :])
+        self.grid = self.extents[: self.first_reduced]
+        self.repeats = layout.unroll if self.grid and not kernel.reduced else 1
         if self.repeats > 1:
-            grid[0] = ceil_div(grid[0], self.repeats)
-        self.grid = grid
-
-        points, side_by_side = math.prod(grid), layout.threads // layout.lanes
-        self.blocks = ceil_div(points, side_by_side)
-        self.lane, slot, per_block = self._place_thread(side_by_side)
-        flat = f"{scalars.ctype(code.unsigned)}(block) * {per_block} + {slot}"
-        flat, self.inside = code.clamp(flat, points - 1, points % side_by_side == 0)
-        self.start = self._unravel(flat)
-        positions = self._positions(self.start, 0)
-        self.point = Point(code, kernel, Integers(kernel), positions, layout.axis, layout.width, code.generic)
+            self.grid[0] = ceil_div(self.grid[0], self.repeats)
+        self.blocks = ceil_div(math.prod(self.grid), layout.threads // layout.lanes)
 
     def emit(self) -> None:
+        code, points, side_by_side = self.code, math.prod(self.grid), self.layout.threads // self.layout.lanes
+        self.lane, slot, per_block = self.place_thread(side_by_side)
+        flat = f"{scalars.ctype(code.unsigned)}(block) * {per_block} + {slot}"
+        flat, self.inside = code.clamp(flat, points - 1, points % side_by_side == 0)
+        self.start_at(self._unravel(flat))
         if self.kernel.reduced:
-            self._emit_reductions()
+            self.emit_reductions()
         else:
-            self._store(self._repeated(), self.kernel.stores)
+            self.store(self._repeated(), self.kernel.stores)
+
+    def start_at(self, start: list[str]) -> None:
+        code, kernel, layout = self.code, self.kernel, self.layout
+        self.start, positions = start, self._positions(start, 0)
+        self.point = Point(code, kernel, Integers(kernel), positions, layout.axis, layout.width, code.generic)
 
     def _unravel(self, flat: str) -> list[str]:
         """Where a thread starts. In a transposition, neighbouring threads take the elements of one sector."""
@@ -123,7 +105,7 @@ class _Emitter:
             for axis, at in enumerate(counted, first)
         }
 
-    def _place_thread(self, side_by_side: int) -> tuple[str, str, str]:
+    def place_thread(self, side_by_side: int) -> tuple[str, str, str]:
         """The thread's lane, its point within the block, and the number of those."""
         code = self.code
         if not self.kernel.reduced:
@@ -133,20 +115,20 @@ class _Emitter:
         lane, slot = (low, high) if self.layout.rows else (high, low)
         return "0u" if self.layout.lanes == 1 and not code.generic else lane, slot, code.count(side_by_side)
 
-    def _repeated(self) -> list[_Visit]:
+    def _repeated(self) -> list[Visit]:
         """Points spread along the first axis. They share all that does not vary along it."""
         if self.repeats == 1:
-            return [_Visit(self.point)]
+            return [Visit(self.point)]
         visits = []
         for shift in range(0, self.repeats * self.grid[0], self.grid[0]):
             exact = shift + self.grid[0] <= self.extents[0]
             at, inside = self.code.clamp(
                 f"{self.start[0]} + {self.code.count(shift)}", self.extents[0] - 1, exact
             )
-            visits.append(_Visit(self.point.moved(self._positions([at], 0)), inside))
+            visits.append(Visit(self.point.moved(self._positions([at], 0)), inside))
         return visits
 
-    def _store(self, visits: Sequence[_Visit], stores: Sequence[Store]) -> None:
+    def store(self, visits: Sequence[Visit], stores: Sequence[Store]) -> None:
         # The compiler cannot move a load above a store, so all loads come first.
         for visit in visits:
             visit.point.start_loads(store.value for store in stores)
@@ -158,41 +140,43 @@ class _Emitter:
                 for store in stores:
                     visit.point.store(store)
 
-    def _emit_reductions(self) -> None:
+    def emit_reductions(self) -> None:
         kernel, layout = self.kernel, self.layout
-        chunks = math.prod(self.extents[self.first_reduced :])
-        trips = ceil_div(chunks, layout.lanes)
+        trips = ceil_div(self.chunks, layout.lanes)
         short = trips * layout.width <= _REGISTER_ELEMENTS and trips <= 8
         short |= layout.lanes == 1 and not layout.rows and trips <= _SHORT_WINDOW
-        kept = None
-        if short and not self.code.generic:
-            starts = range(0, chunks, layout.lanes)
-            ends = [
-                self.code.clamp(f"{self.lane} + {n}", chunks - 1, n + layout.lanes <= chunks) for n in starts
-            ]
-            kept = [_Visit(self._enter(chunk), inside) for chunk, inside in ends]
+        kept = self.whole_row() if short and not self.code.generic else None
 
-        passes = _passes(kernel)
+        passes = kernel.sweeps
         once = [store for store in kernel.stores if not kernel.at_every_point(store)]
         # Where registers are plenty, what later passes load need not be waited for again.
-        if kept and trips * layout.width <= _EARLY_ELEMENTS:
+        if kept and trips * layout.width <= self.early_elements:
             for visit in kept:
                 visit.point.start_loads(root for sweep in passes for root in sweep.roots)
         if layout.rows or layout.width <= 2:
             self.point.start_loads(store.value for store in once)
         for sweep in passes:
-            totals = self._sweep(kept, sweep) if kept else self._loop(chunks, sweep)
+            totals = self._sweep(kept, sweep) if kept else self._loop(sweep)
             for node, total in zip(sweep.reductions, totals):
                 self._share(node, total, everyone=sweep is not passes[-1])
 
         with self.code.when(f"{self.lane} == 0"):
-            self._store([_Visit(self.point)], once)
+            self.store([Visit(self.point)], once)
+
+    def whole_row(self) -> list[Visit]:
+        """All of this lane's share of the reduced axes."""
+        chunks, lanes = self.chunks, self.layout.lanes
+        ends = [
+            self.code.clamp(f"{self.lane} + {n}", chunks - 1, n + lanes <= chunks)
+            for n in range(0, chunks, lanes)
+        ]
+        return [Visit(self._enter(chunk), inside) for chunk, inside in ends]
 
     def _enter(self, chunk: str) -> Point:
         counted = self.code.unravel(chunk, self.extents[self.first_reduced :])
         return self.point.moved(self._positions(counted, self.first_reduced))
 
-    def _sweep(self, visits: Sequence[_Visit], sweep: _Pass) -> list[list[str]]:
+    def _sweep(self, visits: Sequence[Visit], sweep: Sweep) -> list[list[str]]:
         """Does a pass's work at `visits`, and returns the partial results of each of its reductions."""
         for visit in visits:
             visit.point.start_loads(sweep.roots)
@@ -200,10 +184,10 @@ class _Emitter:
         for node in sweep.reductions:
             terms = [self._terms(node, visit) for visit in visits]
             totals.append([self._tree(node, column) for column in zip(*terms)])
-        self._store(visits, sweep.stores)
+        self.store(visits, sweep.stores)
         return totals
 
-    def _terms(self, node: Expr, visit: _Visit) -> list[str]:
+    def _terms(self, node: Expr, visit: Visit) -> list[str]:
         terms = visit.point.each(node.args[0])
         terms = [self._tree(node, terms)] if self.layout.rows else terms[: self._results(node)]
         if visit.inside is None:
@@ -221,8 +205,8 @@ class _Emitter:
         sides = [self._tree(node, terms[:half]), self._tree(node, terms[half:])]
         return self.code.let(dtype, scalars.apply(REDUCTIONS[node.op], dtype, sides))
 
-    def _loop(self, chunks: int, sweep: _Pass) -> list[list[str]]:
-        code, layout = self.code, self.layout
+    def _loop(self, sweep: Sweep) -> list[list[str]]:
+        code, layout, chunks = self.code, self.layout, self.chunks
         self.point.prepare(sweep.roots, frozenset(range(self.first_reduced, len(self.extents))))
         # A long float32 sum drifts, so each step's few terms are added to a float64.
         kinds = [
@@ -240,13 +224,30 @@ class _Emitter:
             with code.block(
                 f"for (; {chunk} + {unroll - 1} * {lanes} < {end}; {chunk} += {unroll} * {lanes})"
             ):
-                visits = [_Visit(self._enter(f"{chunk} + {i} * {lanes}")) for i in range(unroll)]
+                places = [f"{chunk} + {i} * {lanes}" for i in range(unroll)]
+                visits = [Visit(self._enter(place)) for place in places]
+                if layout.held:
+                    self._hold(layout.held, dict(zip(places, visits)), sweep is self.kernel.sweeps[0])
                 for node, kind, total, part in zip(
                     sweep.reductions, kinds, totals, self._sweep(visits, sweep)
                 ):
                     for name, term in zip(total, part):
                         code.add(f"{name} = {scalars.apply(REDUCTIONS[node.op], kind, [name, term])};")
         return totals
+
+    def _hold(self, load: Expr, visits: Mapping[str, Visit], is_first: bool) -> None:
+        """The first sweep leaves a row in shared memory for the others, past where the lanes meet."""
+        code, width, start = self.code, self.layout.width, 8 * self.layout.threads
+        kind = scalars.ctype(load.dtype)
+        self.shared = max(self.shared, start + self.chunks * width * load.dtype.itemsize)
+        loaded = [visit.point.values(load) if is_first else None for visit in visits.values()]
+        for (chunk, visit), values in zip(visits.items(), loaded):
+            address = f"({kind}*)(scratch + {start}) + ({chunk}) * {width}"
+            if values:
+                code.add(f"store_pack({address}, {pack_type(load.dtype, width)}{{{{{', '.join(values)}}}}});")
+            else:
+                pack = code.let("auto", f"load_pack<{kind}, {width}>({address})")
+                visit.point.known[load] = [f"{pack}.at[{i}]" for i in range(width)]
 
     def _share(self, node: Expr, totals: list[str], everyone: bool) -> None:
         """Combines the lanes' partial results, which makes `node` known."""

@@ -1,57 +1,18 @@
-"""A `dot` kernel seen as a batch of matrix products, and a block's place among their tiles."""
+"""A block's place among the tiles of a product."""
 
 import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from adjoin.backend import Expr, Kernel
-from adjoin_cuda.codegen.code import Code, ceil_div, index_dtype
-from adjoin_cuda.codegen.integers import Integers
+from adjoin.backend import Integers, Matrices, Side
+from adjoin_cuda.codegen.code import Code, index_dtype
 from adjoin_cuda.codegen.point import Point, is_aligned
 
 
-class Side(NamedTuple):
-    """An operand, and the parallel axes along which it alone varies: its rows."""
-
-    load: Expr
-    axes: list[int]
-    rows: int
-
-
-class Matrices:
-    """The rows of the first side are the result's rows, and those of the second are its columns."""
-
-    def __init__(self, kernel: Kernel) -> None:
-        self.kernel = kernel
-        parallel = range(len(kernel.parallel))
-        a, b = kernel.reductions[0].args
-
-        def side(load: Expr, other: Expr) -> Side:
-            axes = [axis for axis in parallel if load.attr.strides[axis] and not other.attr.strides[axis]]
-            return Side(load, axes, math.prod(kernel.shape[axis] for axis in axes))
-
-        # Neighbouring threads store neighbouring columns, so those hold the innermost axis.
-        self.sides = left, right = sorted([side(a, b), side(b, a)], key=lambda each: each.axes[-1:])
-        self.batch_axes = [axis for axis in parallel if axis not in left.axes + right.axes]
-        self.batch = math.prod(kernel.shape[axis] for axis in self.batch_axes)
-        self.inner_axes = range(len(kernel.parallel), len(kernel.shape))
-        self.inner = math.prod(kernel.reduced)
-        self.dtype = a.dtype
-
-    def grid(self, tile: Sequence[int]) -> list[int]:
-        return [self.batch, *(ceil_div(side.rows, size) for side, size in zip(self.sides, tile))]
-
-    def tiles(self, tile: Sequence[int]) -> int:
-        return math.prod(self.grid(tile))
-
-    def fills(self, tile: Sequence[int]) -> bool:
-        """Whether a tile of this size is more than half full, or as small as tiles get."""
-        return all(size < 2 * max(side.rows, 16) for side, size in zip(self.sides, tile))
-
-    def runs_along(self, side: Side, axis: int, width: int) -> bool:
-        """Whether an operand can be loaded as whole vectors along `axis`."""
-        fits = self.kernel.shape[axis] % width == 0
-        return width > 1 and fits and is_aligned(side.load.attr, axis, width, self.dtype)
+def runs_along(shape: Matrices, side: Side, axis: int, width: int) -> bool:
+    """Whether an operand can be loaded as whole vectors along `axis`."""
+    fits = shape.kernel.shape[axis] % width == 0
+    return width > 1 and fits and is_aligned(side.load.attr, axis, width, shape.dtype)
 
 
 class Tiling(NamedTuple):

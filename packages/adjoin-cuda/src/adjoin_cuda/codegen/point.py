@@ -3,10 +3,21 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from adjoin.backend import ALIGNMENT, REDUCTIONS, Access, DType, Expr, Kernel, Store, dtypes, walk
+from adjoin.backend import (
+    ALIGNMENT,
+    REDUCTIONS,
+    Access,
+    DType,
+    Expr,
+    Integers,
+    Kernel,
+    Store,
+    const,
+    dtypes,
+    walk,
+)
 from adjoin_cuda.codegen import scalars
 from adjoin_cuda.codegen.code import Code
-from adjoin_cuda.codegen.integers import Integers
 
 
 def is_aligned(access: Access, axis: int, width: int, dtype: DType, divisor: int = 0) -> bool:
@@ -21,6 +32,14 @@ def is_aligned(access: Access, axis: int, width: int, dtype: DType, divisor: int
 
 def pack_type(dtype: DType, width: int) -> str:
     return f"Pack<{scalars.ctype(dtype)}, {width}>"
+
+
+def _power_in_sigmoid(node: Expr) -> Expr | None:
+    """The `exp` in a float32 `1 / (1 + exp(x))`, whose division needs none of the usual care."""
+    one = const(1, dtypes.float32) if node.op == "div" else None
+    if one is None or node.args[0] is not one or node.args[1].op != "add" or one not in node.args[1].args:
+        return None
+    return next((term for term in node.args[1].args if term.op == "exp"), None)
 
 
 @dataclass
@@ -107,6 +126,12 @@ class Point:
         args = [values * (count // len(values)) for values in args]
         if node.op == "load":
             return self._load(node, args[0] if args else ["0"] * count)
+        if node.op == "cast" and dtype is dtypes.bfloat16 and count % 2 == 0:
+            both = zip(args[0][::2], args[0][1::2])
+            pairs = [self.code.let("u32", f"pair_to_bfloat16({low}, {high})") for low, high in both]
+            return [f"u16({pair}{shift})" for pair in pairs for shift in ("", " >> 16")]
+        if power := _power_in_sigmoid(node):
+            return [self.code.let(dtype, f"inverse_of_one_plus({x})") for x in self.values(power)]
         return [self.code.let(dtype, self._formula(node, list(operands))) for operands in zip(*args)]
 
     def _formula(self, node: Expr, args: list[str]) -> str:

@@ -59,16 +59,22 @@ template <class To, class From> INLINE To saturate(From x, To low, To high) {
 // Half-precision values are kept as their bits.
 INLINE float from_bfloat16(u16 x) { return bitcast<float>(u32(x) << 16); }
 
-INLINE u16 to_bfloat16(float x) {
+// The conversion of a pair has four times the throughput of the single one.
+INLINE u32 pair_to_bfloat16(float low, float high) {
 #if __CUDA_ARCH__ >= 800
-    u32 pair;  // the conversion of a pair has four times the throughput of the single one
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
-    return u16(pair);
+    u32 pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
 #else
-    u32 bits = bitcast<u32>(x);
-    return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    auto rounded = [](float x) {
+        u32 bits = bitcast<u32>(x);
+        return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    };
+    return rounded(low) | rounded(high) << 16;
 #endif
 }
+
+INLINE u16 to_bfloat16(float x) { return pair_to_bfloat16(x, 0); }
 
 INLINE float from_float16(u16 x) {
     float y;
@@ -93,6 +99,13 @@ INLINE float divide(float a, float b) {
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(b));
     float rough = a * inverse, refined = fmaf(fmaf(-rough, b, a), inverse, rough);
     return refined == refined ? copysignf(refined, rough) : rough;
+}
+
+// `1 / (1 + x)` for an `x` that is not negative, to within a unit in the last place. Scaling keeps denormals.
+INLINE float inverse_of_one_plus(float x) {
+    float inverse;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(inverse) : "f"(fmaf(x, 0.25f, 0.25f)));
+    return 0.25f * inverse;
 }
 
 template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }

@@ -5,14 +5,13 @@ Each warp multiplies its share of a tile. Their sums meet in shared memory, wher
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
-from adjoin.backend import Expr, Kernel, Store, call, cast, rewrite
+from adjoin.backend import Kernel, Matrices, as_sum
 from adjoin_cuda.codegen import hopper, loops, scalars
 from adjoin_cuda.codegen.code import Routine, Target
 from adjoin_cuda.codegen.direct import Direct
-from adjoin_cuda.codegen.matrices import Frame, Matrices
+from adjoin_cuda.codegen.matrices import Frame
 from adjoin_cuda.codegen.point import Point, pack_type
 from adjoin_cuda.codegen.staged import Staged
 
@@ -35,7 +34,7 @@ def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
     shape = Matrices(kernel)
     left, right = shape.sides
     if not left.axes or (left.rows * right.rows <= 16 and not generic):
-        return loops.generate(_as_sum(kernel), target, generic)
+        return loops.generate(kernel.rewritten(as_sum), target, generic)
     if not generic and hopper.applies(shape, target):
         return hopper.generate(shape, target)
     staged = Staged(shape, target)
@@ -63,18 +62,6 @@ def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
             _finish(frame, output, layer, engine.finite_only)
     shared = max(shared, tiling.warps[2] * layer * dot.dtype.itemsize)
     return code.finish("product", shape.tiles(tiling.tile), tiling.threads, shared, *engine.headers)
-
-
-def _as_sum(kernel: Kernel) -> Kernel:
-    """The same kernel as a plain reduction, which suits products that reuse little."""
-
-    def expand(node: Expr) -> Expr | None:
-        if node.op != "dot":
-            return None
-        return Expr("sum", node.dtype, (call("mul", *(cast(arg, node.dtype) for arg in node.args)),))
-
-    values = rewrite([store.value for store in kernel.stores], expand)
-    return replace(kernel, stores=tuple(Store(old.access, new) for old, new in zip(kernel.stores, values)))
 
 
 def _output(frame: Frame, start: int, width: int, pitch: int) -> _Output:

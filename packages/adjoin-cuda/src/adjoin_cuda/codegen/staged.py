@@ -2,10 +2,10 @@
 
 import math
 
-from adjoin.backend import MATH
+from adjoin.backend import MATH, Matrices
 from adjoin_cuda.codegen import scalars
 from adjoin_cuda.codegen.code import Target, ceil_div
-from adjoin_cuda.codegen.matrices import Frame, Matrices, Tiling
+from adjoin_cuda.codegen.matrices import Frame, Tiling, runs_along
 from adjoin_cuda.codegen.point import is_aligned
 
 _PIECE = 8
@@ -43,7 +43,7 @@ class Staged:
 
     def applies(self) -> bool:
         shape = self._shape
-        across = [shape.runs_along(side, side.axes[-1], _PIECE) for side in shape.sides]
+        across = [runs_along(shape, side, side.axes[-1], _PIECE) for side in shape.sides]
         return self._target.arch >= 80 and scalars.is_half(shape.dtype) and all(map(max, self._along, across))
 
     def tiling(self, generic: bool) -> Tiling:

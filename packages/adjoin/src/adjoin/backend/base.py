@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from adjoin.backend.kernel import Kernel
 from adjoin.backend.program import Buffer, External, Operand, Program
 from adjoin.backend.sharing import Sharing
 from adjoin.core.dtypes import ALL, DType
@@ -35,6 +36,8 @@ class Reduction(NamedTuple):
     """Whether the terms of one result are neighbours in memory."""
     product: bool
     """Whether it is a `dot`."""
+    passed_by: bool = False
+    """Whether it sums down columns, and other work goes along their rows. Short parts could be tallies."""
 
 
 class Backend(ABC):
@@ -120,6 +123,10 @@ class Backend(ABC):
     def can_host(self, reduction: Reduction) -> bool:
         """Whether a kernel that is arranged for this reduction is also a good place for full-size stores."""
         return True
+
+    def can_tally(self, kernel: Kernel) -> bool:
+        """Whether it runs this kernel well: a reduction or a product that also stores a `tally`."""
+        return False
 
     def split(self, reduction: Reduction) -> int:
         """Into about how many parts to cut a reduction, so that there are enough parallel points.

@@ -37,7 +37,8 @@ def _typed(buffer: Array, dtype: DType) -> Array:
 def run_kernel(kernel: Kernel, buffers: Sequence[Array]) -> None:
     """Runs a kernel on buffers of bytes."""
     memory = [_typed(buffer, dtype) for buffer, dtype in zip(buffers, kernel.buffers)]
-    for block in _blocks([*map(range, kernel.shape)], len(kernel.parallel)):
+    independent = min([len(kernel.parallel), *(min(store.value.attr) for store in kernel.tallies)])
+    for block in _blocks([*map(range, kernel.shape)], independent):
         _run_block(kernel, memory, block)
 
 
@@ -75,6 +76,9 @@ def _run_block(kernel: Kernel, memory: Sequence[Array], block: Sequence[range]) 
             terms = math.prod(arg.astype(np.float64) if node.dtype.is_float else arg for arg in args)
             combine = _function(REDUCTIONS[node.op])
             return combine.reduce(np.broadcast_to(terms, [*map(len, block)]), reduced, keepdims=True)
+        if node.op == "tally":
+            shape = [len(span) if i < len(kernel.parallel) else 1 for i, span in enumerate(block)]
+            return (args[0] + np.zeros(shape)).sum(node.attr, keepdims=True)
         return _function(node.op)(*args)
 
     values: dict[Expr, Array] = {}

@@ -82,6 +82,11 @@ class Kernel:
         return [node for node in self.nodes if node.op in REDUCTIONS]
 
     @cached_property
+    def tallies(self) -> list[Store]:
+        """The stores of sums over parallel axes, which only a backend that `can_tally` gets."""
+        return [store for store in self.stores if store.value.op == "tally"]
+
+    @cached_property
     def axes(self) -> dict[Expr, frozenset[int]]:
         """The axes along which each expression varies."""
         found: dict[Expr, frozenset[int]] = {}
@@ -93,6 +98,8 @@ class Kernel:
                 axes |= {axis for axis, stride in enumerate(node.attr.strides) if stride}
             elif node.op in REDUCTIONS:
                 axes = frozenset(axis for axis in axes if axis < len(self.parallel))
+            elif node.op == "tally":
+                axes = frozenset(range(len(self.shape))) - {*node.attr}
             found[node] = axes
         return found
 

@@ -38,6 +38,8 @@ class External:
     outputs: tuple[Strides, ...]
     """The strides of each output: dense ones, or those suggested."""
     workspace: int = 0
+    eager_only: bool = False
+    """Whether a compiled function should use the op's definition, which fuses with what follows it."""
 
 
 Work = Kernel | Scatter | External

@@ -39,12 +39,14 @@ UNROLLED = 9
 class Builder(Interpreter):
     """Collects the work of one program. Primitives call its methods; composites run with it as the tracer."""
 
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, generic: bool = True) -> None:
+        self.device, self.generic = device, generic
         self.inputs: list[Array] = []
         self.work: list[Stage | Call] = []
         self.label = ""
         self._done: dict[Hashable, Sequence[Value]] = {}
+        self._rows: set[tuple[int, int]] = set()
+        """The number and the length of the rows that each product or reduction so far goes along."""
 
     def apply(self, op: "Op", values: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         key = (op, *attrs.items(), *[(value.source, value.offset, value.spec) for value in values])
@@ -125,8 +127,13 @@ class Builder(Interpreter):
             return self.unroll(kind, operands, inner, target)
         if stepwise.lacks(self, kind, spec.dtype):
             return stepwise.reduce(self, kind, operands, inner)
-        if split and (cut := choose_cut(spec, inner, product)):
-            return self._reduce_in_parts(kind, operands, inner, cut)
+        whole = outline(spec, inner, product)
+        if (product or whole.contiguous) and not self.generic:
+            columns = ([1, *(size for size in shape if size > 1)])[-1] if product else length
+            self._rows.add(((whole.results if product else spec.size) // columns, columns))
+        passed_by = kind == "sum" and not whole.contiguous and (length, whole.results) in self._rows
+        if split and (cut := choose_cut(spec, inner, product, passed_by)):
+            return self._reduce_in_parts(kind, operands, inner, cut, passed_by)
         for operand in operands:
             operand.source.pinned |= product
 
@@ -135,7 +142,7 @@ class Builder(Interpreter):
 
         loops = [axis for axis in order if axis not in axes] + inner
         reads = [spec.size] * len(operands)
-        hosts = not product and self.device.backend.can_host(outline(spec, inner, product))
+        hosts = not product and self.device.backend.can_host(whole)
         self.add(
             Stage(spec.shape, loops, body, target, operands, reads, 1, self.label, length, product, hosts)
         )
@@ -160,7 +167,9 @@ class Builder(Interpreter):
 
         return self.fill(target, body, operands, length, [spec.size] * len(operands))
 
-    def _reduce_in_parts(self, kind: str, operands: Sequence[Value], inner: Sequence[int], cut: Cut) -> Value:
+    def _reduce_in_parts(
+        self, kind: str, operands: Sequence[Value], inner: Sequence[int], cut: Cut, passed_by: bool
+    ) -> Value:
         (axis, parts, within), shape = cut, operands[0].spec.shape
         size = -(-shape[axis] // parts)
         if size * parts != shape[axis]:
@@ -176,6 +185,8 @@ class Builder(Interpreter):
             for x in operands
         ]
         partial = self.reduce(kind, operands, [a + 1 for a in within], split=False)
+        if isinstance(stage := self.work[-1], Stage):
+            stage.passes_by = passed_by and stage.length > 1
         across = [0] + [a + 1 for a in inner if a not in within]
         total = self.reduce("sum" if kind == "dot" else kind, [partial], across)
         return total.view(total.spec.shape[1:], total.spec.strides[1:])
@@ -257,7 +268,7 @@ class Builder(Interpreter):
             return self.device.backend.claim(op, [*map(_operand, given)], [*map(_operand, results)], attrs)
 
         external = offer(specs)
-        if external is None:
+        if external is None or (external.eager_only and not self.generic):
             return None
         inputs = [x if want is None else self.laid_out(x, want) for x, want in zip(values, external.inputs)]
         outputs = [

@@ -25,10 +25,12 @@ def outline(spec: Spec, axes: Sequence[int], product: bool) -> Reduction:
     return Reduction(spec.size // length, length, any(spec.strides[axis] == 1 for axis in axes), product)
 
 
-def choose_cut(spec: Spec, inner: Sequence[int], product: bool = False) -> Cut | None:
+def choose_cut(
+    spec: Spec, inner: Sequence[int], product: bool = False, passed_by: bool = False
+) -> Cut | None:
     """The cut for a reduction over the axes `inner`, outermost first, if it should have one."""
     axes = list(inner) if product else _without_short_run(spec, inner)
-    reduction = outline(spec, axes, product)
+    reduction = outline(spec, axes, product)._replace(passed_by=passed_by)
     length = reduction.length
     wanted = min(spec.device.backend.split(reduction), length // 2)
     if wanted < 2:

@@ -37,7 +37,8 @@ def can_overwrite(group: Group, new: Array, old: Array) -> bool:
     level = levels(nodes)
     sweeping = {place: x for place, x in group.stores.items() if unused(place.at.digits, group.size) == ()}
     last = level[sweeping[Address(new, at)]] if Address(new, at) in sweeping else -1
-    terms = [arg for node in nodes if node.op in REDUCTIONS for arg in node.args] + [*sweeping.values()]
+    terms = [arg for node in nodes if node.op in REDUCTIONS or node.op == "tally" for arg in node.args]
+    terms += sweeping.values()
     later = walk(term for term in terms if level[term] > last)
     return not any(node.op == "read" and node.attr.array is old for node in later)
 
@@ -125,6 +126,9 @@ def emit(group: Group, replaces: Mapping[Array, Array]) -> tuple[Kernel, list[tu
     def finish(node: Expr) -> Expr | None:
         if node.op == "digit":
             return axes.position(node.attr)
+        if node.op == "tally":
+            summed = tuple(axis for axis, stride in enumerate(axes.strides(Index((node.attr,)))) if stride)
+            return Expr("tally", node.dtype, node.args, summed)
         if node.op != "read":
             return None
         terms = [

@@ -56,6 +56,7 @@ class Group(Task):
         """The digits that its reductions keep, once it has one."""
         self.cuts = {1, size}
         """Where the counter must be cut into axes. Each divides the next."""
+        self.stages: list[Stage] = []
         self.stores: dict[Address, Expr] = {}
         self.loads: dict[Array, Index] = {}
         self.cost = 0
@@ -67,9 +68,10 @@ class Group(Task):
     def add(self, stage: Stage, counter: Index, evaluation: Evaluation) -> None:
         if stage.length > 1:
             self.kept = _kept(stage, counter, self.size)
+        self.stages.append(stage)
         self.hosts &= stage.hosts
         self.is_host |= stage.length == 1 and math.prod(stage.shape) == self.size
-        self.cuts |= _cuts(stage, counter, evaluation)
+        self.cuts |= cuts_of(stage, counter, evaluation)
         self.stores[evaluation.target] = evaluation.value
         self.writes[evaluation.target.array] = None
         for array, at in evaluation.loads:
@@ -82,7 +84,7 @@ class Group(Task):
     def accepts(self, stage: Stage, counter: Index) -> bool:
         """Whether a stage numbered by `counter` runs at all points, or once for each reduced result."""
         left = unused(counter.digits, self.size)
-        if left is None or not _counts_to(counter, math.prod(stage.shape)):
+        if left is None or not counts_to(counter, math.prod(stage.shape)):
             return False
         if left:
             return stage.length == 1 and unused(left, self.size) == self.kept
@@ -98,7 +100,8 @@ def _kept(stage: Stage, counter: Index, size: int) -> tuple[Digit, ...] | None:
     return None if reduced.computed else unused(reduced.digits, size)
 
 
-def _cuts(stage: Stage, counter: Index, evaluation: Evaluation) -> set[int]:
+def cuts_of(stage: Stage, counter: Index, evaluation: Evaluation) -> set[int]:
+    """Where a stage needs the counter to be cut into axes."""
     linear = [evaluation.target.at, divmod(counter, stage.length)[1]]
     linear += [at for _, at in evaluation.loads] if stage.product else []
     return {cut for index in linear for unit, size, _ in index.digits for cut in (unit, unit * size)}
@@ -108,7 +111,7 @@ def nested(cuts: Iterable[int]) -> bool:
     return all(high % low == 0 for low, high in itertools.pairwise(sorted(cuts)))
 
 
-def _counts_to(index: Index, size: int) -> bool:
+def counts_to(index: Index, size: int) -> bool:
     """Whether `index` takes each value of `range(size)` once as its digits run."""
     reached = 1
     for digit in sorted(index.digits, key=lambda digit: digit.weight):
@@ -118,7 +121,7 @@ def _counts_to(index: Index, size: int) -> bool:
     return reached == size and not index.computed and not index.constant
 
 
-def _align(own: Index, size: int, theirs: Index, group: Group) -> Index | None:
+def align(own: Index, size: int, theirs: Index, group: Group) -> Index | None:
     """The numbering of a stage's `size` points under which its access `own` follows the group's `theirs`."""
     own_left, their_left = unused(own.digits, size), unused(theirs.digits, group.size)
     if own.computed or theirs.computed or own_left is None or their_left is None:
@@ -205,12 +208,12 @@ class _Fuser:
             shared = next((place for place in loads if place.array in group.writes), None)
             if shared and pays(group, shared):
                 stored = next(place.at for place in group.stores if place.array is shared.array)
-                yield group, _align(shared.at, size, stored, group)
+                yield group, align(shared.at, size, stored, group)
         for shared in loads[:MAX_TRIES]:
             if unused(shared.at.digits, size) == ():
                 for group in reversed(self.readers.get(shared.array, [])[-2:]):
                     if pays(group, shared):
-                        yield group, _align(shared.at, size, group.loads[shared.array], group)
+                        yield group, align(shared.at, size, group.loads[shared.array], group)
         for producer in groups[:MAX_TRIES]:
             if sibling := self.finishers.get((producer, size, stage.length)):
                 yield sibling, Index.counter(size)
@@ -227,7 +230,7 @@ class _Fuser:
             evaluation = (
                 own if counter == Index.counter(math.prod(stage.shape)) else Evaluation(stage, counter)
             )
-            if evaluation.target.at.computed or not nested(group.cuts | _cuts(stage, counter, evaluation)):
+            if evaluation.target.at.computed or not nested(group.cuts | cuts_of(stage, counter, evaluation)):
                 continue
             if all(self.available(place, group) for place in evaluation.loads) and _bring_before(
                 group, after

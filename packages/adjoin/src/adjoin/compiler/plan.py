@@ -13,6 +13,7 @@ from adjoin.compiler.memory import Arena, plan_memory
 from adjoin.compiler.redirection import redirect
 from adjoin.compiler.schedule import schedule
 from adjoin.compiler.stages import Array, covers
+from adjoin.compiler.tallies import tally
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph, Node
 from adjoin.core.value import Spec, Storage, Value
@@ -61,7 +62,7 @@ def compile_graph(
     with no other input. The other outputs are the plan's results.
     """
     backend = device.backend
-    builder = Builder(device)
+    builder = Builder(device, generic)
     outputs = _lower(builder, graph, specs)
     overwritten = {builder.inputs[i]: specs[i] for i in updated}
     results = [builder.copy(x) if x.source in overwritten else x for x in outputs[len(updated) :]]
@@ -74,6 +75,7 @@ def compile_graph(
     work = redirect(live(builder.work, kept))
     tasks = fuse(inline(work, backend.max_buffers), backend.max_buffers)
     _settle(tasks, kept)
+    tasks = tally(tasks, backend.max_buffers, backend.can_tally)
     slack = 0 if generic else backend.arena_slack
     order, replaces = schedule(tasks, updates, result_arrays, slack // 8)
 

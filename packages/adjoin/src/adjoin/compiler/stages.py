@@ -88,6 +88,8 @@ class Stage:
     """A stage that writes the same elements first."""
     is_piece: bool = False
     """Whether it only copies its input to a part of an array that nothing else writes."""
+    passes_by: bool = False
+    """Whether it sums parts of columns whose rows other work goes along."""
 
     @property
     def outputs(self) -> Sequence[Value]:

@@ -50,12 +50,13 @@ def _(
     _, center, scale, _ = out
     g, gain, share = widened(g), _spread(weight, x, features), 1 / max(1, count(x, axes))
     unit = (widened(x) - center) * scale
-    to_weight, to_bias = total(g * unit, _others(x, features)), total(g, _others(x, features))
     if axes == _others(x, features):  # the gain is constant over each group, so the same two sums serve
+        to_weight, to_bias = total(g * unit, axes), total(g, axes)
         to_x = (g - to_bias * share - unit * (to_weight * share)) * (gain * scale)
     else:
-        g = g * gain
-        to_x = (g - total(g, axes) * share - unit * (total(g * unit, axes) * share)) * scale
+        scaled = g * gain
+        to_x = (scaled - total(scaled, axes) * share - unit * (total(scaled * unit, axes) * share)) * scale
+        to_weight, to_bias = total(g * unit, _others(x, features)), total(g, _others(x, features))
     pairs = (to_x, x), (to_weight, weight), (to_bias, bias)
     return [to_dtype(gradient, of.dtype).reshape(of.shape) for gradient, of in pairs]
 
