@@ -103,7 +103,8 @@ class Nest:
         code, point, axis, lanes = self.code, self.point, axes[0], self.plan.lanes
         begin, end = box[axis]
         if axis == self.plan.vector:
-            whole = not code.generic and self.kernel.shape[axis] % lanes == self.blocks[axis] % lanes == 0
+            whole = self.kernel.shape[axis] % lanes == self.blocks[axis] % lanes == 0
+            whole &= not (code.generic and axis == 0)  # likely the batch, whose every size shares this code
             for position, mask in vectors.strips(code, code.target, begin, end, lanes, whole):
                 point.position[axis], point.mask = position, mask
                 yield from self._loops(axes[1:], box)

@@ -1,4 +1,4 @@
-"""The positions that sort rows. Short rows count each key's rank; longer ones take a radix sort."""
+"""The positions that sort rows. A few are found by insertion, short rows by counting, the rest by radix."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from adjoin_cpu.schedule import ENOUGH_TASKS, TASK_CYCLES
 from adjoin_cpu.target import CACHE_LINE, Target
 
 MAX_LENGTH = 2**31 - 1
+_FEW = 64
 _SHORT = 128
 _LONG = 4096
 """From this length on, wider digits are worth their larger table of counts."""
@@ -58,7 +59,9 @@ def launch(sort: Sort, target: Target) -> Launch:
             keys = code.binary("xor", keys, flipped)
             code.store(code.select(mask, keys, -1) if mask else keys, lists[0] + at * sort.key.size)
         places = result + count * row * 8
-        if sort.length <= _SHORT:
+        if sort.kept <= min(_FEW, sort.length // 8):
+            _by_insertion(code, sort.key, code.pin(lists[0]), lists[1], length, places, count)
+        elif sort.length <= _SHORT:
             _by_rank(code, sort.key, code.pin(lists[0]), length, places, count)
         else:
             _by_digits(code, sort.key, lists, length, places, count, 11 if sort.length >= _LONG else 8)
@@ -75,6 +78,33 @@ def _keys(stored: Value, sort: Sort) -> Value:
     bits = code.convert("bitcast", code.binary("fadd", x, 0), sort.key)
     keys = code.binary("xor", bits, code.binary("ashr", bits, 8 * sort.key.size - 1) | sign)
     return code.select(code.compare("fcmp ord", x, x), keys, -1)
+
+
+def _by_insertion(
+    code: KernelCode, key: Type, keys: Value, best: Value, length: Value, places: Value, count: Value
+) -> None:
+    """Keeps the `best` keys so far in order. Most vectors have none to add."""
+    lanes, worst = code.target.lanes, best + (count - 1) * key.size
+    with code.loop(0, length, lanes) as first:
+        vector = code.read(key.times(lanes), keys + first * key.size)
+        better = code.compare("icmp ult", vector, vectors.splat(code.load(key, worst), lanes))
+        with (
+            code.when(vectors.lane_bits(better).differs(0) | (count > first)),
+            code.loop(first, code.minimum(first + lanes, length)) as index,
+        ):
+            own = code.read(key, keys + index * key.size)
+            with code.when(code.compare("icmp ult", own, code.load(key, worst)) | (count > index)):
+                gap = code.variable(code.minimum(index, count - 1))
+                with code.forever() as found:
+                    at = gap.get()
+                    code.leave(found, at.equals(0))
+                    before = code.load(key, best + (at - 1) * key.size)
+                    code.leave(found, code.compare("icmp ule", before, own))
+                    code.store(before, best + at * key.size)
+                    code.store(code.load(I64, places + (at - 1) * 8), places + at * 8)
+                    gap.set(at - 1)
+                code.store(own, best + gap.get() * key.size)
+                code.store(index, places + gap.get() * 8)
 
 
 def _by_rank(code: KernelCode, key: Type, keys: Value, length: Value, places: Value, count: Value) -> None:

@@ -30,8 +30,7 @@ def _exchange(
     return where(stays, key, other), where(stays, place, other_place)
 
 
-@Composite
-def _sorted_places(x: Tensor, *, descending: bool, count: int) -> Tensor:
+def _network(x: Tensor, descending: bool, count: int) -> Tensor:
     """The first `count` of the positions that sort the last axis, from a bitonic network.
 
     Once the sorted runs are as long as that, each merge keeps only its better half.
@@ -51,6 +50,28 @@ def _sorted_places(x: Tensor, *, descending: bool, count: int) -> Tensor:
             if gap == kept:
                 keys, places, full = keys[..., 0, :], places[..., 0, :], full // 2
     return places.reshape(*outer, full)[..., :count]
+
+
+@Composite
+def _sorted_places(x: Tensor, *, descending: bool, count: int) -> Tensor:
+    """As `_network`, but for a few of many: the best `k` lie in the `k` blocks whose own best are best."""
+    (*outer, size), k = x.shape, count
+    if not 0 < 4 * k * _SIEVE_BLOCK <= size:
+        return _network(x, descending, k)
+    number, rank = -(-size // _SIEVE_BLOCK), len(outer)
+    low, high = x.dtype.limits
+    worst = low if descending else math.nan if x.dtype.is_float else high
+    padded = pad(x, [(0, 0)] * rank + [(0, number * _SIEVE_BLOCK - size)], constant_values=worst)
+    blocks = padded.reshape(*outer, number, _SIEVE_BLOCK)
+    if descending:
+        leaders = blocks.max(-1)
+    else:  # NaN is the largest, so it leads only a block that has nothing else
+        leaders = where(isnan(blocks).all(-1), worst, where(isnan(blocks), high, blocks).min(-1))
+    # In their own order, so that ties keep theirs.
+    chosen = sort(_sorted_places(leaders, descending=descending, count=k))
+    candidates = gather(blocks, chosen, batch=rank).reshape(*outer, k * _SIEVE_BLOCK)
+    found = _network(candidates, descending, k)
+    return gather(chosen, found // _SIEVE_BLOCK, batch=rank) * _SIEVE_BLOCK + found % _SIEVE_BLOCK
 
 
 @Composite
@@ -79,26 +100,6 @@ def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool
     return _picked(x, _argsort(x, axis=axis, descending=descending), axis=axis)
 
 
-def _best(x: Tensor, largest: bool, k: int) -> Tensor:
-    """As `_sorted_places`, for a few of many: the best `k` lie in the `k` blocks whose own best are best."""
-    *outer, size = x.shape
-    if not 0 < 4 * k * _SIEVE_BLOCK <= size:
-        return _sorted_places(x, descending=largest, count=k)
-    count, rank = -(-size // _SIEVE_BLOCK), len(outer)
-    low, high = x.dtype.limits
-    worst = low if largest else math.nan if x.dtype.is_float else high
-    padded = pad(x, [(0, 0)] * rank + [(0, count * _SIEVE_BLOCK - size)], constant_values=worst)
-    blocks = padded.reshape(*outer, count, _SIEVE_BLOCK)
-    if largest:
-        leaders = blocks.max(-1)
-    else:  # NaN is the largest, so it leads only a block that has nothing else
-        leaders = where(isnan(blocks).all(-1), worst, where(isnan(blocks), high, blocks).min(-1))
-    chosen = sort(_best(leaders, largest, k))  # in their own order, so that ties keep theirs
-    candidates = gather(blocks, chosen, batch=rank).reshape(*outer, k * _SIEVE_BLOCK)
-    found = _sorted_places(candidates, descending=largest, count=k)
-    return gather(chosen, found // _SIEVE_BLOCK, batch=rank) * _SIEVE_BLOCK + found % _SIEVE_BLOCK
-
-
 class TopK(NamedTuple):
     values: Tensor
     indices: Tensor
@@ -106,7 +107,7 @@ class TopK(NamedTuple):
 
 @Composite
 def _topk(x: Tensor, *, k: int, axis: int, largest: bool) -> Tensor:
-    return moveaxis(_best(moveaxis(x.detach(), axis, -1), largest, k), -1, axis)
+    return moveaxis(_sorted_places(moveaxis(x.detach(), axis, -1), descending=largest, count=k), -1, axis)
 
 
 def topk(x: Tensor, k: int, /, *, axis: int = -1, largest: bool = True) -> TopK:
