@@ -71,6 +71,15 @@ def tests_onnx(session):
     session.run(*PYTEST, "tests/onnx", "tests/test_docs.py::test_the_code_runs[onnx.md]", *session.posargs)
 
 
+@nox.session(name="tests-distributed")
+def tests_distributed(session):
+    """Run the tests of adjoin-distributed: over MPI, and where there are GPUs, over NCCL too."""
+    ours = f"--editable=./packages/adjoin-distributed[mpich{',cu12' * GPU}]"
+    install(session, ours, *groups("test"), cuda="adjoin-cuda[cu12]" if GPU else None)
+    for device in ["cpu", "cuda"] if GPU else ["cpu"]:  # one job at a time, since its ranks spin
+        session.run("pytest", "tests/distributed", f"--device={device}", *session.posargs)
+
+
 @nox.session
 def lint(session):
     """Check the style and format of everything."""

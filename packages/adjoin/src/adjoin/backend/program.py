@@ -40,6 +40,8 @@ class External:
     workspace: int = 0
     eager_only: bool = False
     """Whether a compiled function should use the op's definition, which fuses with what follows it."""
+    urgent: bool = False
+    """Whether to start it as soon as its operands can be made, so that later work overlaps it."""
 
 
 Work = Kernel | Scatter | External

@@ -7,8 +7,9 @@ Where two tasks would wait for each other, one of them writes to new memory and 
 import heapq
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from adjoin.backend import External
 from adjoin.compiler.emit import can_overwrite
-from adjoin.compiler.fusion import Group, Task, copy_task
+from adjoin.compiler.fusion import CallTask, Group, Task, copy_task
 from adjoin.compiler.stages import Array
 
 
@@ -61,6 +62,10 @@ def _reusable(
                     yield new, old
 
 
+def _is_urgent(task: Task) -> bool:
+    return isinstance(task, CallTask) and isinstance(task.call.work, External) and task.call.work.urgent
+
+
 def schedule(
     tasks: Sequence[Task], updates: Mapping[Array, Array], results: Collection[Array], smallest: int
 ) -> tuple[list[Task], dict[Array, Array]]:
@@ -88,9 +93,11 @@ def schedule(
         for earlier in missing[task]:
             followers[earlier].append(task)
 
+    urgent = {each for task in tasks if _is_urgent(task) for each in (task, *task.after)}
+
     def urgency(task: Task) -> tuple[bool, int]:
         # A task that needs no new memory can only free some, so it goes as soon as it can.
-        return len(wishes.get(task, ())) < len(task.writes), number[task]
+        return task not in urgent and len(wishes.get(task, ())) < len(task.writes), number[task]
 
     ready = sorted(urgency(task) for task in tasks if not missing[task])
     order: list[Task] = []

@@ -1,0 +1,179 @@
+"""This process as one rank of a job: how it starts, and how it ends."""
+
+import atexit
+import os
+import secrets
+import sys
+import time
+import traceback
+from types import TracebackType
+from typing import Any, NamedTuple, NoReturn
+
+import adjoin as aj
+from adjoin import Device, DeviceError, Tensor
+from adjoin.core import plugins
+from adjoin.core.modes import is_tracing
+from adjoin.core.op import Composite
+from adjoin.ops.bounds import fault
+from adjoin_distributed.collectives import header
+from adjoin_distributed.transports import RankError, Transport, open_transport
+
+
+class Channel(NamedTuple):
+    """How one device's tensors reach the other ranks."""
+
+    transport: Transport
+    token: Tensor
+
+
+class Job(NamedTuple):
+    comm: Any
+    device: Device
+    channels: dict[Device, Channel]
+    process: int
+
+
+_job: Job | None = None
+
+
+def current(caller: str) -> Job:
+    if _job is None:
+        raise RuntimeError(f"{caller}: call adjoin_distributed.init() first")
+    return _job
+
+
+def rank() -> int:
+    """This process's number, from 0."""
+    return int(current("rank").comm.rank)
+
+
+def size() -> int:
+    """The number of processes."""
+    return int(current("size").comm.size)
+
+
+def init(device: str = "auto", seed: int | None = None) -> Device:
+    """Joins the job. Gives this rank's device, which becomes the default. Call it before making any tensor.
+
+    With "cuda", the ranks on a machine take a card each; "auto" is that if there are cards, else "cpu". Ranks
+    draw different numbers from one `seed`, and rank 0 those that a single process would. From here on, an
+    error in one rank ends them all.
+    """
+    global _job
+    if _job is not None:
+        raise RuntimeError("init: this process has already joined the job")
+    from mpi4py import MPI  # importing it starts MPI
+
+    comm = MPI.COMM_WORLD.Dup()
+    _refuse_other_launcher(comm.size)
+    if comm.size > 1:
+        sys.excepthook = _on_error
+    neighbours = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    _share_cores(neighbours)
+    own = aj.device(_own(device, neighbours.rank, neighbours.size))
+    if len(kinds := set(comm.allgather(own.name.partition(":")[0]))) > 1:
+        raise DeviceError(f"init: the ranks have different kinds of device: {sorted(kinds)}; name one")
+    seed = comm.bcast(secrets.randbits(64) if seed is None else seed)
+    channels = {}
+    for each in dict.fromkeys([own, *[aj.device("cpu") for name in plugins.installed() if name == "cpu"]]):
+        each.rng_stream = comm.rank
+        each.seed(seed)
+        channels[each] = Channel(open_transport(comm, each), aj.zeros(1, device=each))
+    os.environ["ADJOIN_DEVICE"] = own.name
+    _job = Job(comm, own, channels, os.getpid())
+    if comm.size > 1:
+        atexit.register(_on_exit)
+    return own
+
+
+def _refuse_other_launcher(ranks: int) -> None:
+    """Under another MPI's launcher each process would be a job of one, and train alone."""
+    started = max(
+        int(os.environ.get(name, 1)) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+    )
+    if ranks == 1 < started:
+        raise RankError(
+            f"init: {started} processes were started, but MPI sees one. "
+            "Use the mpiexec of the MPI that mpi4py loads, or srun --mpi=pmi2 or pmix"
+        )
+
+
+def _share_cores(neighbours: Any) -> None:
+    """Divides the cores between the ranks that may run on them, unless `$ADJOIN_THREADS` is set."""
+    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+    sharers = neighbours.allgather(cores).count(cores)
+    if "cpu" in plugins.installed():
+        from adjoin_cpu.cores import thread_count
+
+        os.environ.setdefault("ADJOIN_THREADS", str(max(1, thread_count() // sharers)))
+
+
+def _own(name: str, index: int, ranks: int) -> str:
+    """The device of the rank that is number `index` of `ranks` on its machine."""
+    cards = _cards() if name in ("auto", "cuda") else 0
+    if not cards:
+        return "cpu" if name == "auto" else name
+    if 1 < cards < ranks:
+        raise DeviceError(
+            f"init: this machine has {ranks} ranks but {cards} cards; start one rank for each card"
+        )
+    return f"cuda:{index % cards}"  # a launcher may show each rank only its own card
+
+
+def _cards() -> int:
+    """Counted without opening one, which would cost every rank memory on the first."""
+    try:
+        import cupy
+
+        return int(cupy.cuda.runtime.getDeviceCount()) if "cuda" in plugins.installed() else 0
+    except (ImportError, RuntimeError):
+        return 0
+
+
+@Composite
+def _meeting(token: Tensor, fault: Tensor, *, transport: Transport, subject: str) -> list[Tensor]:
+    return header(transport, token, fault, subject)
+
+
+def meet(caller: str, subject: object = None) -> Job:
+    """Waits for all ranks, and raises unless they have come with the same `caller` and `subject`."""
+    job = current(caller)
+    if is_tracing():
+        raise aj.TraceError(f"{caller}: a compiled function cannot call this; call it outside")
+    transport, token = job.channels[job.device]
+    (found,) = _meeting.update([token], fault(job.device), transport=transport, subject=f"{caller} {subject}")
+    if sum(found.tolist()[1:]):
+        raise RankError
+    return job
+
+
+def barrier() -> None:
+    """Waits until every rank has come here, and its device has done all earlier work."""
+    meet("barrier")
+
+
+def _on_exit() -> None:
+    """A rank that leaves early, as by `sys.exit`, must not leave the others waiting for it."""
+    if current("exit").process == os.getpid():  # a forked child is no rank
+        try:
+            meet("exit")
+        except RankError:
+            _abort("has ended while others go on")
+        except Exception:
+            _abort(f"failed:\n{traceback.format_exc()}")
+
+
+def _on_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    if isinstance(error, RankError):
+        time.sleep(0.5)  # the cause may be another rank's, whose message should come first
+    _abort(f"failed:\n{''.join(traceback.format_exception(error))}")
+
+
+def _abort(message: str) -> NoReturn:
+    from mpi4py import MPI
+
+    sys.stdout.flush()
+    print(f"rank {MPI.COMM_WORLD.rank} {message}", file=sys.stderr, flush=True)
+    time.sleep(0.1)  # for the launcher to pass the message on
+    MPI.COMM_WORLD.Abort(1)
+    os._exit(1)
