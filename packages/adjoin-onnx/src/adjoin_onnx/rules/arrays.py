@@ -15,7 +15,7 @@ Region = Sequence[tuple[Dim, Dim]]
 _END = 2**63 - 1
 
 
-@rule("identity", "contiguous", "duplicate", "detach", "to")
+@rule("identity", "contiguous", "relaid", "duplicate", "detach", "to")
 def _identity(w: Writer, out: Array, x: Array, **attrs: Any) -> str:
     return x.name
 
