@@ -183,3 +183,48 @@ def test_a_very_long_chain_compiles():
         return x
 
     assert aj.compile(chain)(aj.zeros(2)).tolist() == [20_000] * 2
+
+
+class Tallying(Recording):
+    def split(self, reduction):
+        return reduction.length // 12 if reduction.passed_by else 1
+
+    def can_tally(self, kernel):
+        return True
+
+
+@pytest.mark.parametrize("autocast", [None, aj.bfloat16])
+@pytest.mark.parametrize("rows", [(48,), (3, 24), (5, 14)])
+def test_sums_down_columns_are_tallied_by_the_kernels_that_go_along_the_rows(rows, autocast):
+    with aj.Device("tallying", Tallying()) as device:
+        body = nn.LayerNorm(16), nn.Linear(16, 40), nn.GELU(), nn.Linear(40, 16)
+        model = nn.Sequential(nn.Linear(16, 16), nn.Residual(nn.Sequential(*body)), nn.RMSNorm(16))
+        x = aj.random.normal((*rows, 16))
+
+    def gradients(x):
+        with aj.autocast(autocast):
+            grads = aj.sin(model(x)).sum().backward()
+        return [grads[p] for p in model.parameters()]
+
+    for found, expected in zip(aj.compile(gradients)(x), gradients(x)):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-5, atol=1e-5)
+    tallies = sum(len(step.work.tallies) for step in device.backend.program.steps)
+    assert tallies == 6 or rows == (5, 14)  # there, some of the parts span two axes
+
+
+def test_an_eager_only_fast_path_gives_way_to_fusion():
+    calls = []
+
+    class WithProducts(Recording):
+        def claim(self, op, inputs, outputs, attrs):
+            if op == "matmul":
+                return External(
+                    "vendor", lambda *_: calls.append(op), (None, None), ((4, 1),), eager_only=True
+                )
+
+    with aj.Device("vendor", WithProducts()) as device:
+        a, b = aj.ones((2, 3)), aj.ones((3, 4))
+    assert aj.compile(lambda a, b: a @ b + 1)(a, b).tolist() == [[4] * 4] * 2
+    assert len(device.backend.program.steps) == 1 and not calls
+    a @ b
+    assert calls == ["matmul"]

@@ -187,14 +187,28 @@ def product(parallel, reduced, dtype, left, right, special=False):
     return b.done()
 
 
+def tallied(parts, rows, length, dtype):
+    b = Builder((parts, rows), (length,))
+    x = b.wide(dtype, "012")
+    b.arrays[0][:] = np.round(8 * b.arrays[0])
+    centred = call("sub", x, call("amax", x))
+    b.store(cast(centred, dtype), "012")
+    for term in x, call("mul", centred, x):
+        b.store(Expr("tally", f32, (term,), (1,)), "02")
+    return b.done()
+
+
 def large_product(parallel, reduced, dtype, left, right, residual=False):
     """Of whole numbers, so that the sums are exact and round as the reference's do."""
     b = Builder(parallel, reduced)
     total = Expr("dot", f32, (b.load(dtype, left), b.load(dtype, right)))
     b.arrays[:] = [np.round(2 * array) for array in b.arrays]
     kept = "".join(map(str, range(len(parallel))))
-    total = call("add", cast(cast(total, dtype), f32), b.wide(dtype, kept[-1]))
+    rounded = cast(total, dtype)
+    total = call("add", cast(rounded, f32), b.wide(dtype, kept[-1]))
     b.store(cast(total, dtype), kept)
+    if len(parallel) == 3 and parallel[1] <= 16:
+        b.store(Expr("tally", f32, (cast(rounded, f32),), (1,)), "02")
     if residual:
         old = b.load(f32, kept)
         b.stores.append(Store(old.attr, call("add", call("add", old, b.load(f32, "0")), total)))
@@ -267,6 +281,11 @@ CASES = [
         for left in ("02", "20")
         for right in ("12", "21")
     ),
+    (large_product, (256, 16, 3080), (24,), bf16, "013", "23"),
+    (large_product, (301, 8, 136), (832,), bf16, "013", "32", True),
+    (tallied, 300, 16, 768, bf16),
+    (tallied, 270, 7, 130, f32),
+    (tallied, 264, 20, 3000, f16),
     (large_product, (2048, 1024), (192,), f16, "02", "12"),
     (large_product, (9, 1001, 776), (40,), f16, "013", "32", True),
     (scatter, f32, 1, 256, 2048, 128, True),
@@ -280,10 +299,16 @@ every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0].
 both_modes = pytest.mark.parametrize("generic", [True, False], ids=["generic", "specialised"])
 
 
+def is_tallied(work):
+    return isinstance(work, Kernel) and bool(work.tallies)
+
+
 @every_case
 @both_modes
 def test_matches_the_reference(cuda, case, generic):
     work, arrays = case[0](*case[1:])
+    if is_tallied(work) and (generic or not cuda.can_tally(work)):
+        pytest.skip("this kernel would not be given a tally")
     buffers = [cuda.allocate(array.nbytes) for array in arrays]
     for buffer, array in zip(buffers, arrays):
         cuda.upload(buffer, array.view(np.uint8))
@@ -325,12 +350,12 @@ def test_compiles(arch, generic):
     from adjoin_cuda.compiler import Compiler
 
     works = [case[0](*case[1:])[0] for case in CASES]
+    assert all(codegen.can_tally(work, H100) for work in filter(is_tallied, works))
+    works = [work for work in works if not is_tallied(work) or (arch == 90 and not generic)]
     launches = [
         codegen.assemble([codegen.generate(work, H100._replace(arch=arch), generic)]) for work in works
     ]
-    assert all(
-        launch.shared <= (227 if launch.maps else {75: 64, 90: 99}[arch]) * 1024 for launch in launches
-    )
+    assert all(launch.shared <= (227 if arch == 90 and not generic else 64) * 1024 for launch in launches)
     assert all(Compiler(arch).binaries([launch.source for launch in launches]))
 
 

@@ -50,9 +50,9 @@ class Context:
         primary = driver.create("cuDevicePrimaryCtxRetain", device)
         self._make_current = functools.partial(driver.library().cuCtxSetCurrent, primary)
         self.enter()
-        self._streams: list[Any] = [cupy.cuda.Stream(non_blocking=True) for _ in range(2)]
+        self._streams: list[Any] = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
         # All work runs on the first, so memory may be reused as soon as the host lets go of it.
-        self.stream, self.capture_stream = (c_void_p(stream.ptr) for stream in self._streams)
+        self.stream, self.capture_stream, self.copy_stream = (c_void_p(each.ptr) for each in self._streams)
         self.capture_lock = threading.Lock()
         self._functions: dict[str, c_void_p] = {}
 

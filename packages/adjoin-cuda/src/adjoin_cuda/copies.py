@@ -21,16 +21,18 @@ _TRAYS, _TRAY_BYTES = 4, 4 << 20
 
 
 class _Tray:
-    """Pinned memory, and the event that says when the card has read it."""
+    """Pinned memory, its twin on the card, and the events that say how far the data has come."""
 
     def __init__(self) -> None:
         self.address = driver.create("cuMemHostAlloc", c_size_t(_TRAY_BYTES), 0)
         self.bytes = np.ctypeslib.as_array(ctypes.cast(self.address, POINTER(c_uint8)), (_TRAY_BYTES,))
-        self.emptied = driver.create("cuEventCreate", _NO_TIMING)
+        self.twin = driver.create("cuMemAlloc_v2", c_size_t(_TRAY_BYTES))
+        self.arrived, self.emptied = (driver.create("cuEventCreate", _NO_TIMING) for _ in range(2))
+        self.lock = threading.Lock()
 
 
 class Copies:
-    """Large uploads go through a few pinned trays in turn, so the host does not wait for earlier work."""
+    """Large uploads go through a few trays in turn, so that they travel while earlier work still runs."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -43,23 +45,28 @@ class Copies:
             self._upload_by_trays(buffer, data)
         elif data.size:
             source = c_void_p(data.ctypes.data)
-            self._start_upload(buffer.address, source, data.size)
+            _start_upload(c_void_p(buffer.address), source, data.size, self._context.stream)
             # The driver has taken its own copy of ordinary memory by now, but reads pinned memory later.
             if driver.library().cuPointerGetAttribute(byref(c_uint()), _MEMORY_TYPE, source) == 0:
                 self._context.synchronize()
 
     def _upload_by_trays(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
-        with self._lock:
-            self._trays = self._trays or itertools.cycle([_Tray() for _ in range(_TRAYS)])
-            for start, tray in zip(range(0, data.size, _TRAY_BYTES), self._trays):
-                part = data[start : start + _TRAY_BYTES]
+        stream = self._context.stream
+        for start in range(0, data.size, _TRAY_BYTES):
+            part = data[start : start + _TRAY_BYTES]
+            with self._lock:
+                self._trays = self._trays or itertools.cycle([_Tray() for _ in range(_TRAYS)])
+                tray = next(self._trays)
+            with tray.lock:
                 driver.call("cuEventSynchronize", tray.emptied)
                 tray.bytes[: part.size] = part
-                self._start_upload(buffer.address + start, tray.address, part.size)
-                driver.call("cuEventRecord", tray.emptied, self._context.stream)
-
-    def _start_upload(self, target: int, source: c_void_p, size: int) -> None:
-        driver.call("cuMemcpyHtoDAsync_v2", c_void_p(target), source, c_size_t(size), self._context.stream)
+                # Earlier work may still use the buffer's memory, so only the last, quick hop waits its turn.
+                _start_upload(tray.twin, tray.address, part.size, self._context.copy_stream)
+                driver.call("cuEventRecord", tray.arrived, self._context.copy_stream)
+                driver.call("cuStreamWaitEvent", stream, tray.arrived, 0)
+                target = c_void_p(buffer.address + start)
+                driver.call("cuMemcpyDtoDAsync_v2", target, tray.twin, c_size_t(part.size), stream)
+                driver.call("cuEventRecord", tray.emptied, stream)
 
     def download(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
         self._context.enter()
@@ -67,3 +74,7 @@ class Copies:
             target, source = c_void_p(data.ctypes.data), c_void_p(buffer.address)
             driver.call("cuMemcpyDtoHAsync_v2", target, source, c_size_t(data.size), self._context.stream)
         self._context.synchronize()
+
+
+def _start_upload(target: c_void_p, source: c_void_p, size: int, stream: c_void_p) -> None:
+    driver.call("cuMemcpyHtoDAsync_v2", target, source, c_size_t(size), stream)

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p, pointer
 
 from adjoin.backend import Program, Ref
-from adjoin_cuda import driver, schedule, tensor_maps
-from adjoin_cuda.codegen import Launch, assemble
+from adjoin_cuda import driver, fills, schedule, tensor_maps
+from adjoin_cuda.codegen import Launch, assemble, generate
 from adjoin_cuda.codegen.code import ceil_div
 from adjoin_cuda.context import Context
 from adjoin_cuda.memory import Buffer, Pool
@@ -19,6 +19,8 @@ _SET_DEPENDENCIES = 1
 _FULL_EDGE = bytes(8)  # CUgraphEdgeData
 _EARLY_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # programmatic: see `await_inputs` in the prelude
 _KERNEL_NODE = 0
+_REPLACE = True
+_NEIGHBOURS = "cuGraphNodeGetDependencies_v2", "cuGraphNodeGetDependentNodes_v2"
 _HEAVY = ("product", "attention", "columns", "merged")
 """The kinds of kernel in which a block or two keep a processor busy."""
 _MOST_SPREAD = 2
@@ -127,7 +129,21 @@ class Graph:
             _continue_from(
                 stream, list({node for i, own in enumerate(ends) if i not in awaited for node in own})
             )
+        if _REPLACE and self._early:
+            self._replace_memsets(graph)
         return graph
+
+    def _replace_memsets(self, graph: c_void_p) -> None:
+        for old in _listed("cuGraphGetNodes", graph):
+            if _kind(old) == fills.MEMSET_NODE and (fill := fills.as_kernel(old)):
+                launch = assemble([generate(fill[0], self._context.target, generic=True)])
+                node = _KernelNode(launch, self._context.functions([launch])[0], [Ref(0, 0)])
+                node.bind([fill[1]])
+                before, after = (_listed(name, c_void_p(old), with_edges=True) for name in _NEIGHBOURS)
+                new = self._add_kernel(graph, node, before)
+                driver.call("cuGraphDestroyNode", c_void_p(old))
+                for follower in after:
+                    _connect(graph, [new], follower, _FULL_EDGE)
 
     def _add_kernel(self, graph: c_void_p, node: _KernelNode, before: list[int]) -> int:
         early = self._early and bool(before)
@@ -135,9 +151,8 @@ class Graph:
         node.handle = driver.create("cuGraphAddKernelNode_v2", graph, *dependencies, node.params)
         address = node.handle.value or 0
         if early:
-            edges = b"".join(_EARLY_EDGE if _is_kernel(each) else _FULL_EDGE for each in before)
-            (sources, count), (targets, _) = driver.array(before), driver.array([address] * len(before))
-            driver.call("cuGraphAddDependencies_v2", graph, sources, targets, edges, count)
+            edges = b"".join(_EARLY_EDGE if _kind(each) == _KERNEL_NODE else _FULL_EDGE for each in before)
+            _connect(graph, before, address, edges)
         return address
 
 
@@ -167,10 +182,25 @@ def _continue_from(stream: c_void_p, nodes: list[int]) -> None:
     driver.call("cuStreamUpdateCaptureDependencies", stream, *driver.array(nodes), _SET_DEPENDENCIES)
 
 
-def _is_kernel(node: int) -> bool:
+def _connect(graph: c_void_p, before: list[int], node: int, edges: bytes) -> None:
+    (sources, count), (targets, _) = driver.array(before), driver.array([node] * len(before))
+    driver.call("cuGraphAddDependencies_v2", graph, sources, targets, edges, count)
+
+
+def _listed(function: str, of: c_void_p, with_edges: bool = False) -> list[int]:
+    """The nodes that a function of the driver lists."""
+    count = c_size_t()
+    driver.call(function, of, None, *[None] * with_edges, byref(count))
+    nodes, edges = (c_void_p * count.value)(), (c_uint64 * count.value)()
+    if count.value:
+        driver.call(function, of, nodes, *[edges] * with_edges, byref(count))
+    return list(nodes)
+
+
+def _kind(node: int) -> int:
     kind = c_int()
     driver.call("cuGraphNodeGetType", c_void_p(node), byref(kind))
-    return kind.value == _KERNEL_NODE
+    return kind.value
 
 
 def _destroy(context: Context, graph: c_void_p, executable: c_void_p) -> None:

@@ -1,5 +1,6 @@
 """The data loader."""
 
+import itertools
 import math
 import threading
 from collections import deque
@@ -112,9 +113,8 @@ class DataLoader:
         # Threads would not help tensors, and could meet an error of the training thread's device.
         on_host = all(isinstance(column, np.ndarray) for column in self._columns)
         for length, chunks in _prefetched(gather, _parts(order, rows), _GATHERERS * on_host):
-            for start in range(0, length, size):
-                count = min(size, length - start)
-                yield self._nested([_piece(chunk, start, count) for chunk in chunks])
+            spans = [(start, min(size, length - start)) for start in range(0, length, size)]
+            yield from _abreast(self._nested([[_piece(chunk, *span) for span in spans] for chunk in chunks]))
 
     def _nested(self, pieces: list[Any]) -> Any:
         """A piece of each column, in the tuples and dicts that the columns came in."""
@@ -171,6 +171,17 @@ def _columns_of(data: Any) -> list[Any]:
         return []
     # A pandas column would be indexed by its labels, and so fall out of step with the others.
     return [column.to_numpy() if hasattr(column, "iloc") else column for column in columns]
+
+
+def _abreast(nest: Any) -> Iterator[Any]:
+    """From tuples and dicts of lists, those of their first items, of their second, and so on."""
+    if isinstance(nest, dict):
+        return (dict(zip(nest, items)) for items in _abreast(tuple(nest.values())))
+    if not isinstance(nest, tuple):
+        return iter(list(nest))
+    if not nest:
+        return itertools.repeat(nest)
+    return map(getattr(nest, "_make", tuple), zip(*map(_abreast, nest)))
 
 
 def _emptied(batch: Any) -> Any:
