@@ -1,72 +1,29 @@
-"""How data-parallel training scales: `python tests/benchmarks/scaling.py [RANKS...] [--device cpu]`.
+"""Times the CPU's compiled training steps on 1, 2, 4, … threads: `scaling.py cpu [WORKLOAD...]`."""
 
-Each rank has one thread, or one card, and a batch of its own of a fixed size. The first row is the same step
-without `average`.
-"""
-
-import argparse
-import os
-import shutil
-import statistics
-import subprocess
-import sys
-import time
-from pathlib import Path
+from run_adjoin import trainer
+from workloads import command_line, parse, steady_ms
 
 import adjoin as aj
-import adjoin_distributed as dist
-from adjoin import nn, optim
-from adjoin.nn import functional as F
-
-
-def mlp():
-    layers = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
-    return nn.Sequential(*layers), (256, 784)
-
-
-def cnn():
-    layers = [each for n in (3, 32) for each in (nn.Conv2d(n, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2))]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 8 * 8, 10)), (64, 3, 32, 32)
-
-
-def samples_per_second(build, averaged):
-    model, shape = build()
-    opt = optim.AdamW(dist.broadcast(model).parameters())
-    x, y = aj.random.normal(shape), aj.random.randint(0, 10, shape[:1])
-
-    @aj.compile
-    def step():
-        grads = F.cross_entropy(model(x), y).backward()
-        opt.step(dist.average(grads, len(x)) if averaged else grads)
-
-    times = []
-    for _ in range(6):  # the first round compiles
-        start = time.perf_counter()
-        for _ in range(4):
-            step()
-        dist.barrier()
-        times.append(time.perf_counter() - start)
-    return 4 * len(x) * dist.size() / statistics.median(times[1:])
+from adjoin_cpu import CpuBackend
+from adjoin_cpu.cores import thread_count
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ranks", type=int, nargs="*", default=[1, 2, 4, 8])
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rank", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.rank:
-        dist.init(args.device, seed=0)
-        for averaged in [False, True] if dist.size() == 1 else [True]:
-            rates = "".join(f"{samples_per_second(build, averaged):10.0f}" for build in (mlp, cnn))
-            if dist.rank() == 0:
-                print(f"{dist.size() if averaged else 'plain':>5}{rates}")
-        return
-    print(f"ranks{'mlp':>10}{'cnn':>10}  samples/s", flush=True)
-    mpiexec = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
-    for ranks in args.ranks:
-        command = mpiexec, "-n", str(ranks), sys.executable, __file__, "--rank", "--device", args.device
-        subprocess.run(command, check=True, env=os.environ | {"ADJOIN_THREADS": "1"})
+    parser = command_line(__doc__)
+    parser.add_argument("--budget", type=float, default=1.5, metavar="S", help="of a timing (default: 1.5)")
+    args = parse(parser)
+    if args.device != "cpu":
+        parser.error("only the CPU has threads")
+    most, alone = thread_count(), {}
+    print(f"{'threads':<8}" + "".join(f"{name:>22}" for name in args.workloads))
+    for threads in sorted({min(1 << power, most) for power in range(most.bit_length() + 1)}):
+        device, cells = aj.Device("cpu", CpuBackend(threads=threads)), []
+        for name, w in args.workloads.items():
+            _, step = trainer(w, device, "compile")
+            step()
+            ms = steady_ms(step, device.synchronize, args.budget)
+            cells.append(f"{ms:.3f} ms, {alone.setdefault(name, ms) / ms:.1f}x")
+        print(f"{threads:<8}" + "".join(f"{cell:>22}" for cell in cells), flush=True)
 
 
 if __name__ == "__main__":

@@ -108,10 +108,9 @@ def _lanes(kernel: Kernel, vector: int, target: Target, generic: bool) -> int:
     extent, lanes = kernel.shape[vector], target.lanes
     if extent <= lanes // 2 and not (generic and vector == 0):  # the first axis is likely the batch
         return max(4, 1 << (extent - 1).bit_length())
-    if (
-        not kernel.reductions
-        or sum(vector in kernel.axes[node] or node.op in REDUCTIONS for node in kernel.nodes) > 40
-    ):
+    # Down columns, a narrow vector uses one cache line of each row. That costs more than spilled registers.
+    longest = 40 if vector >= len(kernel.parallel) else 64
+    if not kernel.reductions or sum(vector in kernel.axes[node] for node in kernel.nodes) > longest:
         return lanes
     if vector >= len(kernel.parallel):
         return 2 * lanes if generic or extent >= 8 * lanes else lanes

@@ -133,7 +133,7 @@ def _log1p(x: Term) -> Term:
 
 
 def _erf(x: Term) -> Term:
-    far = x.like(1) - _exp(_polynomial(abs(x).op("min", 4) - 1, _ERF_FAR))
+    far = _moderate_expm1(_polynomial(abs(x).op("min", 4) - 1, _ERF_FAR))  # with the wrong sign
     return far.op("copysign", x).unless(abs(x) < 1, x * _polynomial(x * x, _ERF_NEAR) + x)
 
 

@@ -193,7 +193,8 @@ def upload(data: NDArray[Any], dtype: DType, device: Device) -> Value:
 def download(value: Value) -> NDArray[Any]:
     """A host copy of a dense value, with its axes in the same order in memory."""
     spec = value.spec
-    data = np.empty([spec.shape[axis] for axis in spec.order], spec.dtype.numpy)
+    is_plain = spec.plain() is spec
+    data = np.empty(spec.shape if is_plain else [spec.shape[axis] for axis in spec.order], spec.dtype.numpy)
     if data.size:
         spec.device.backend.download(value.buffer, data.reshape(-1).view(np.uint8))
-    return data.transpose(np.argsort(spec.order).tolist()) if data.ndim > 1 else data
+    return data if is_plain else data.transpose(np.argsort(spec.order).tolist())

@@ -26,6 +26,7 @@ _REFUSED = {
     (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): _PICKLE,
     (b"version https://git-lfs",): "it is a Git LFS pointer, not the data; fetch that with `git lfs pull`",
 }
+_DTYPES = {code: dtype for dtype, code in CODES.items()}
 _DAMAGE = ValueError, TypeError, EOFError, RecursionError, SafetensorError, zipfile.BadZipFile, zlib.error
 
 
@@ -73,13 +74,16 @@ def _safetensors(path: Path, device: Device) -> Any:
         metadata = reader.metadata() or {}
         check_version(metadata)
         # The library has checked the header, but does not tell the order of its names.
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = 8 + int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(start - 8))
         header.pop(METADATA, None)
-        tensors = {}
+        # From a mapping the data is copied once, where the library would copy it first.
+        data, tensors = np.memmap(file, np.uint8, "r")[start:].view(np.ndarray), {}
         for name, entry in header.items():
-            if entry["dtype"] not in CODES.values():
+            if entry["dtype"] not in _DTYPES:
                 raise ValueError(f"{name!r} is of dtype {entry['dtype']}, which adjoin does not have")
-            tensors[name] = _tensor(reader.get_tensor(name), device)
+            stored = data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]].numpy)
+            tensors[name] = _tensor(stored.reshape(entry["shape"]), device)
     return put_together(tensors, metadata)
 
 

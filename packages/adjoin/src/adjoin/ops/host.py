@@ -56,7 +56,7 @@ def asarray(
             raise ValueError("asarray: another dtype or device needs a copy, but copy=False")
         else:
             tensor = data.to(device or data.device).astype(dtype or data.dtype)
-    elif (inner := next((leaf for leaf in _leaves(data) if isinstance(leaf, Tensor)), None)) is not None:
+    elif isinstance(data, list | tuple) and (inner := _first_tensor(data)) is not None:
         tensor = stack([asarray(item, dtype=dtype, device=device or inner.device) for item in data])
     else:
         array, dtype = _host_array(data, dtype)
@@ -94,6 +94,10 @@ def _leaves(data: Any) -> Iterator[Any]:
     elif not _NUMBERS.issuperset(map(type, data)):
         for item in data:
             yield from _leaves(item)
+
+
+def _first_tensor(data: Any) -> Tensor | None:
+    return next((leaf for leaf in _leaves(data) if isinstance(leaf, Tensor)), None)
 
 
 def _fetch(value: Value) -> NDArray[Any]:
