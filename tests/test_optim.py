@@ -140,3 +140,48 @@ def test_an_optimizer_of_ones_own():
 def test_mistakes(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake(parameter(1.0))
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (optim.AdamW, lambda t: {"betas": [0.9 - t, 0.99 - t], "eps": t / 9, "weight_decay": t}),
+        (optim.SGD, lambda t: {"momentum": 0.9 - t, "dampening": t, "weight_decay": t}),
+        (optim.RMSprop, lambda t: {"alpha": 0.9 - t, "momentum": t, "eps": t / 9, "weight_decay": t}),
+    ],
+)
+def test_scheduled_settings_cost_no_trace(kind, settings):
+    p, q = parameter([1.0, -2.0]), parameter([1.0, -2.0])
+    opt = kind([p], lr=0.1)
+    schedule = optim.lr_scheduler.StepLR(opt, 100)
+    step = aj.compile(lambda: (opt.step((p * p).sum().backward()), schedule.step()))
+    state = None
+    for t in 0.1, 0.2, 0.3, 0.4, 0.5:
+        opt.param_groups[0].update(settings(t))
+        step()
+        fresh = kind([q], lr=0.1, **settings(t))
+        fresh.load_state_dict(fresh.state_dict() | (state or {}))
+        fresh.step((q * q).sum().backward())
+        state = {"state": fresh.state_dict()["state"]}
+    np.testing.assert_allclose(p.numpy(), q.numpy(), rtol=1e-5)
+    assert step.traces <= 2  # the second is for the schedule's count, which moves to the device
+
+
+def test_a_state_that_lacks_a_moment_is_refused():
+    p = parameter([1.0])
+    opt = optim.Adam([p])
+    opt.step(p.sum().backward())
+    state = opt.state_dict()
+    del state["state"][0]["exp_avg_sq"]
+    with pytest.raises(ValueError, match="parameter 0 has no exp_avg_sq"):
+        opt.load_state_dict(state)
+
+
+def test_the_rate_follows_a_model_into_float64(device):
+    if aj.float64 not in device.backend.dtypes:
+        pytest.skip(f"{device} has no float64")
+    layer = nn.Linear(1, 1)
+    opt = optim.SGD(layer.parameters(), lr=0.1)
+    nn.init.zeros_(layer.to(aj.float64).bias)
+    opt.step(layer.bias.sum().backward())
+    assert layer.bias.item() == -0.1

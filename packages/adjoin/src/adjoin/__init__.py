@@ -26,13 +26,13 @@ from adjoin.core.dtypes import (
 from adjoin.core.errors import UnsupportedError
 from adjoin.core.gradients import Gradients, grad, value_and_grad
 from adjoin.core.graph import TraceError
-from adjoin.core.modes import allow_host_fallback, allow_tf32, autocast, no_grad
+from adjoin.core.modes import allow_host_fallback, allow_tf32, autocast, detect_nan, no_grad
 from adjoin.core.tensor import Tensor
 from adjoin.files.reading import load
 from adjoin.files.writing import save
 from adjoin.jit.function import compile
 from adjoin.jit.profiling import profile
-from adjoin.ops import assignment  # noqa: F401 (Tensor's methods reach it by name)
+from adjoin.ops import anomalies, assignment  # noqa: F401 (core reaches them by name)
 from adjoin.ops.creation import (
     arange,
     empty,
@@ -177,8 +177,9 @@ __all__ = [
     "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays",
     "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "checkpoint", "clip", "compile", "concat",
     "conj", "copysign", "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum",
-    "custom_gradient", "device", "devices", "diff", "divide", "dynamic_slice", "e", "einsum", "empty",
-    "empty_like", "equal", "erf", "exp", "expand_dims", "expm1", "eye", "finfo", "flatten", "flip",
+    "custom_gradient", "detect_nan", "device", "devices", "diff", "divide", "dynamic_slice", "e", "einsum",
+    "empty", "empty_like",
+    "equal", "erf", "exp", "expand_dims", "expm1", "eye", "finfo", "flatten", "flip",
     "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "grad",
     "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64",
     "isdtype", "isfinite", "isin", "isinf", "isnan", "kernel", "less", "less_equal", "linalg", "linspace",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import adjoin as aj
 from adjoin import Device, DType, Tensor
+from adjoin.core.interrupts import uninterrupted
 from adjoin.core.modes import is_tracing
 from adjoin.nn.hooks import Hook, HookHandle, call_with_hooks
 from adjoin.nn.parameter import Parameter
@@ -44,7 +45,7 @@ class Module:
             if self._hooks:
                 return call_with_hooks(self, args, kwargs)
             return self.forward(*args, **kwargs) if kwargs else self.forward(*args)  # `**` builds a dict
-        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        except (ValueError, TypeError, IndexError, RuntimeError, FloatingPointError) as error:
             _add_layer(error, self)
             raise
 
@@ -199,6 +200,7 @@ class Module:
         for child in self.children():
             child.reset_parameters()
 
+    @uninterrupted
     def to(self, target: Device | str | DType) -> Self:
         """Moves all state to a device, or converts the floating-point state to a dtype, in place.
 
@@ -232,6 +234,7 @@ class Module:
         """The parameters and buffers by name. They keep today's values when training goes on."""
         return {name: tensor.detach() for name, tensor in self._saved().items()}
 
+    @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> LoadReport:
         """Gives the parameters and buffers the values in `state`, keeping their devices and dtypes.
 

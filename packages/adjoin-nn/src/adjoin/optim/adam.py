@@ -7,7 +7,7 @@ from typing import Any
 import adjoin as aj
 from adjoin import Tensor
 from adjoin.ops.kernel import builtin
-from adjoin.optim.optimizer import Optimizer, Params
+from adjoin.optim.optimizer import Optimizer, Params, nonzero
 
 
 @builtin
@@ -19,28 +19,26 @@ def _adam(
     lr: Any,
     stride: Any,
     gain: Any,
-    beta1: float,
-    beta2: float,
-    eps: float,
-    penalty: float,
-    decay: float,
+    beta1: Any,
+    rest1: Any,
+    beta2: Any,
+    rest2: Any,
+    eps: Any,
+    penalty: Any,
+    decay: Any,
 ) -> Any:
-    g = g + penalty * p if penalty else g
-    p = p - lr * decay * p if decay else p
-    mean = beta1 * mean + (1 - beta1) * g
-    square = beta2 * square + (1 - beta2) * g * g
+    g = g if penalty is None else g + penalty * p
+    p = p if decay is None else p - lr * decay * p
+    mean = beta1 * mean + rest1 * g
+    square = beta2 * square + rest2 * g * g
     return p - stride * mean / (aj.sqrt(square) * gain + eps), mean, square
-
-
-def _unbiased(beta: float, step: Tensor) -> Tensor:
-    """`1 - beta ** step`, without the cancellation."""
-    return -aj.expm1(step * (math.log(beta) if beta else -math.inf))
 
 
 class Adam(Optimizer):
     """Adam. `weight_decay` is a penalty that is added to the gradient."""
 
     decoupled = False
+    scheduled = "betas", "eps", "weight_decay"
 
     def __init__(
         self,
@@ -64,9 +62,18 @@ class Adam(Optimizer):
         return "exp_avg", "exp_avg_sq"
 
     @staticmethod
+    def numbers(settings: Mapping[str, Any]) -> Mapping[str, float]:
+        numbers = {"eps": settings["eps"], **nonzero(settings, "weight_decay")}
+        for i, beta in zip("12", map(float, settings["betas"]), strict=True):
+            # From a beta that has been rounded to float32, these two would lose most of their digits.
+            rest, log = 1 - beta, math.log(beta) if beta else -math.inf
+            numbers |= {f"beta{i}": beta, f"rest{i}": rest, f"log{i}": log}
+        return numbers
+
+    @staticmethod
     def coefficients(lr: Tensor, step: Tensor, settings: Mapping[str, Any]) -> Sequence[Tensor]:
-        beta1, beta2 = settings["betas"]
-        return lr, lr / _unbiased(beta1, step), aj.rsqrt(_unbiased(beta2, step))
+        first, second = (-aj.expm1(step * settings[log]) for log in ("log1", "log2"))  # 1 - beta ** step
+        return lr, lr / first, aj.rsqrt(second)
 
     @classmethod
     def update(
@@ -77,8 +84,10 @@ class Adam(Optimizer):
         coefficients: Sequence[Tensor],
         settings: Mapping[str, Any],
     ) -> Sequence[Tensor]:
-        decays = (0.0, settings["weight_decay"]) if cls.decoupled else (settings["weight_decay"], 0.0)
-        return _adam.all(p, g, *moments, *coefficients, *settings["betas"], settings["eps"], *decays)
+        numbers = [settings[key] for key in ("beta1", "rest1", "beta2", "rest2", "eps")]
+        decay = settings.get("weight_decay")
+        decays = (None, decay) if cls.decoupled else (decay, None)
+        return _adam.all(p, g, *moments, *coefficients, *numbers, *decays)
 
 
 class AdamW(Adam):

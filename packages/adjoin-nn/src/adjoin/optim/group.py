@@ -1,27 +1,72 @@
 """A group of parameters that share settings, with their optimizer state."""
 
-from collections.abc import Iterator, MutableMapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import adjoin as aj
-from adjoin import Device, Tensor
+from adjoin import Tensor
 from adjoin.core.modes import untraced
+
+if TYPE_CHECKING:
+    from adjoin.optim.optimizer import Optimizer
+
+
+class Recipe(NamedTuple):
+    """All of a group's settings that the code of its update depends on."""
+
+    fixed: tuple[tuple[str, Any], ...]
+    numbers: tuple[str, ...]
+    """The names of the entries of `Group.numbers`."""
+    moments: tuple[str, ...]
 
 
 class Group(MutableMapping[str, Any]):
     """An entry of `param_groups`: a mapping with "params", "lr" and the optimizer's other settings.
 
-    The rate and the step counts live on the device, so a new rate reaches a compiled step with no new trace.
+    The rate, the step counts and the optimizer's `numbers` live on the device, so new values reach a compiled
+    step with no new trace. That is also why the code of a step never mentions `_settings`.
     """
 
-    def __init__(self, params: Sequence[Tensor], settings: dict[str, Any]) -> None:
+    def __init__(self, optimizer: "Optimizer", params: Sequence[Tensor], settings: Mapping[str, Any]) -> None:
         self.params = tuple(params)
-        self.settings = settings
         self.moments: list[dict[str, Tensor]] = [{} for _ in params]
-        precise = any(parameter.dtype is aj.float64 for parameter in params)
+        self._kind, self._keys = type(optimizer), tuple(key for key in optimizer.defaults if key != "lr")
+        self._settings = {key: _frozen(value) for key, value in settings.items() if key != "lr"}
+        self._host_rate: float | None = 0.0
         self.steps = aj.zeros(len(params), dtype=aj.int64, device=params[0].device)
-        self.rate = aj.zeros((), dtype=aj.float64 if precise else aj.float32, device=params[0].device)
-        self.set_rate(settings.pop("lr"))
+        self.rate = self.numbers = aj.zeros((), device=params[0].device)
+        self.recipe = Recipe((), (), ())
+        self._place()
+        self.set_rate(settings["lr"])
+
+    def _place(self) -> None:
+        """Makes its tensors suit the parameters' device and precision."""
+        device = self.params[0].device
+        dtype = aj.float64 if any(p.dtype is aj.float64 for p in self.params) else aj.float32
+        self.steps = self.steps.to(device)
+        self.rate = aj.asarray(self.get_rate(), dtype=dtype, device=device)
+        self.numbers = aj.zeros(0, dtype=dtype, device=device)
+        self._adopt(self._settings)
+        self._placed = device, self.params[0].dtype
+
+    def follow(self) -> None:
+        """Catches up with parameters that have moved to another device or dtype."""
+        if self._placed != (self.params[0].device, self.params[0].dtype):
+            with untraced():
+                self._place()
+
+    def _adopt(self, settings: dict[str, Any]) -> None:
+        numbers = self._kind.numbers(settings)
+        fixed = [(key, settings[key]) for key in self._keys if key not in self._kind.scheduled]
+        recipe = Recipe(tuple(fixed), tuple(numbers), tuple(self._kind.moments(settings)))
+        values = aj.asarray([*map(float, numbers.values())], dtype=self.rate.dtype, device=self.rate.device)
+        if values.shape == self.numbers.shape:
+            self.numbers[...] = values
+        else:
+            self.numbers = values
+        if recipe != self.recipe:
+            self.recipe = recipe
+        self._settings.update(settings)
 
     def set_rate(self, lr: float | Tensor) -> None:
         if isinstance(lr, Tensor):
@@ -37,7 +82,10 @@ class Group(MutableMapping[str, Any]):
         return self.rate.copy() if self._host_rate is None else self._host_rate
 
     def __getitem__(self, key: str) -> Any:
-        return self.get_rate() if key == "lr" else self.params if key == "params" else self.settings[key]
+        return self.get_rate() if key == "lr" else self.params if key == "params" else self._get(key)
+
+    def _get(self, key: str) -> Any:
+        return self._settings[key]
 
     def __setitem__(self, key: str, value: Any) -> None:
         if key == "params":
@@ -45,25 +93,28 @@ class Group(MutableMapping[str, Any]):
         if key == "lr":
             self.set_rate(value)
         else:
-            self.settings[key] = value
+            self._set(key, value)
+
+    def _set(self, key: str, value: Any) -> None:
+        self._adopt(self._settings | {key: _frozen(value)})
 
     def __delitem__(self, key: str) -> None:
-        del self.settings[key]
+        del self._settings[key]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(["params", "lr", *self.settings])
+        return iter(["params", "lr", *self._settings])
 
     def __len__(self) -> int:
-        return len(self.settings) + 2
+        return len(self._settings) + 2
 
-    def state_of(self, index: int, names: Sequence[str]) -> list[Tensor]:
+    def state_of(self, index: int) -> list[Tensor]:
         """A parameter's moments by name, then its float32 master copy if it is in half precision.
 
         They start as zeros, and follow the parameter to another device or dtype.
         """
         parameter, held = self.params[index], self.moments[index]
         dtype, device = parameter.dtype.wide, parameter.device
-        state = []
+        names, state = self.recipe.moments, []
         for name in names if dtype is parameter.dtype else (*names, "master"):
             tensor = held.get(name)
             if tensor is None or tensor.device is not device or tensor.dtype is not dtype:
@@ -82,8 +133,6 @@ class Group(MutableMapping[str, Any]):
                     loaded[name] = held[name]
         vars(self).update(vars(other))
 
-    def follow(self, device: Device) -> None:
-        """Moves the rate and the step counts to where the parameters are now."""
-        if self.steps.device is not device:
-            with untraced():
-                self.steps, self.rate = self.steps.to(device), self.rate.to(device)
+
+def _frozen(value: Any) -> Any:
+    return tuple(value) if isinstance(value, list) else value

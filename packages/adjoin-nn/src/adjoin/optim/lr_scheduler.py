@@ -63,7 +63,7 @@ class LRScheduler:
     def _step_on_device(self) -> None:
         groups = self.optimizer.param_groups
         for group in groups:  # the model may have moved since the schedule was made
-            group.follow(group.params[0].device)
+            group.follow()
         if self._count.device is not groups[0].rate.device:
             with untraced():
                 self._count = self._count.to(groups[0].rate.device)

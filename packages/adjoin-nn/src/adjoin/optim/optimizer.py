@@ -1,13 +1,16 @@
 """What all optimizers share: groups, state, clipping, and the update as one program."""
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import adjoin as aj
-from adjoin import Gradients, Tensor
+from adjoin import Device, Gradients, Tensor
+from adjoin.core.interrupts import uninterrupted
 from adjoin.core.op import Composite
 from adjoin.ops.bounds import fault
-from adjoin.optim.group import Group
+from adjoin.optim.group import Group, Recipe
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
 
@@ -17,6 +20,9 @@ class Optimizer:
 
     `params` are parameters, or dicts that hold some under "params" with settings of their own.
     """
+
+    scheduled: tuple[str, ...] = ()
+    """The settings that reach `update` only by way of `numbers`. A change in any other costs a new trace."""
 
     def __init__(self, params: Params, **defaults: Any) -> None:
         if isinstance(params, Tensor):
@@ -33,6 +39,11 @@ class Optimizer:
     def moments(settings: Mapping[str, Any]) -> Sequence[str]:
         """The names of the tensors to keep for each parameter. They have its shape, and start as zeros."""
         return ()
+
+    @staticmethod
+    def numbers(settings: Mapping[str, Any]) -> Mapping[str, float]:
+        """Values that `coefficients` and `update` find among their settings, as 0-d tensors."""
+        return {}
 
     @staticmethod
     def coefficients(lr: Tensor, step: Tensor, settings: Mapping[str, Any]) -> Sequence[Tensor]:
@@ -69,9 +80,9 @@ class Optimizer:
             raise ValueError(f"{name}: a parameter is in more than one group")
         self.check(settings)
         if params:
-            self.param_groups.append(Group(params, settings))
+            self.param_groups.append(Group(self, params, settings))
             for index in (i for i, p in enumerate(params) if p.requires_grad):
-                self.param_groups[-1].state_of(index, self.moments(settings))
+                self.param_groups[-1].state_of(index)
 
     @property
     def lr(self) -> float | Tensor:
@@ -83,6 +94,7 @@ class Optimizer:
         for group in self.param_groups:
             group.set_rate(lr)
 
+    @uninterrupted
     def step(
         self,
         grads: Mapping[Tensor, Tensor] | None = None,
@@ -113,27 +125,33 @@ class Optimizer:
         with aj.no_grad():
             norm = None if max_norm is None else Gradients(own).norm()
             scale = [] if norm is None else [aj.minimum(max_norm / (norm + 1e-6), 1.0)]
-            for group in self.param_groups:
-                self._step_group(group, own, scale, only_if)
+            stepped = [group for group in self.param_groups if not own.keys().isdisjoint(group.params)]
+            for group in stepped:
+                group.follow()
+            for device in dict.fromkeys(group.rate.device for group in stepped):
+                self._step_on(device, [g for g in stepped if g.rate.device is device], own, scale, only_if)
         return norm
 
-    def _step_group(
-        self, group: Group, grads: Mapping[Tensor, Tensor], scale: Sequence[Tensor], only_if: Tensor | None
+    def _step_on(
+        self,
+        device: Device,
+        groups: Sequence[Group],
+        grads: Mapping[Tensor, Tensor],
+        scale: Sequence[Tensor],
+        only_if: Tensor | None,
     ) -> None:
-        indices = tuple([i for i, p in enumerate(group.params) if p in grads])
-        if not indices:
-            return
-        params, names = [group.params[i] for i in indices], self.moments(group.settings)
-        group.follow(params[0].device)
-        targets = [group.steps]
-        for index, p in zip(indices, params):
-            targets += [p, *group.state_of(index, names)]
-        settings = tuple([(key, _frozen(group.settings[key])) for key in self.defaults if key != "lr"])
-        failure = (
-            fault(params[0].device) if only_if is None else aj.where(only_if, fault(params[0].device), 1)
-        )
-        others = [*[grads[p] for p in params], group.rate, failure, *scale]
-        _optimizer_step.update(targets, *others, kind=type(self), indices=indices, settings=settings)
+        """One op for all groups, so that running out of memory leaves all of them as they were."""
+        targets, operands, parts = [], [], []
+        for group in groups:
+            indices = tuple([i for i, p in enumerate(group.params) if p in grads])
+            state = [group.steps]
+            for index in indices:
+                state += [group.params[index], *group.state_of(index)]
+            targets += state
+            operands += [*[grads[group.params[i]] for i in indices], group.rate, group.numbers]
+            parts.append(_Part(group.recipe, indices, len(state)))
+        failure = fault(device) if only_if is None else aj.where(only_if, fault(device), 1)
+        _optimizer_step.update(targets, *operands, failure, *scale, kind=type(self), parts=tuple(parts))
 
     def zero_grad(self) -> None:
         raise AttributeError("adjoin has no `zero_grad`: write `opt.step(loss.backward())`, and nothing else")
@@ -151,6 +169,7 @@ class Optimizer:
             first += len(group.params)
         return {"state": state, "param_groups": groups}
 
+    @uninterrupted
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continues from a `state_dict`, settings included. If it does not fit, nothing is changed."""
         sizes = [len(group["params"]) for group in saved["param_groups"]]
@@ -170,12 +189,16 @@ class Optimizer:
             raise ValueError(
                 f"load_state_dict: the state has no {', '.join(missing)}; is it another optimizer's?"
             )
-        settings = {key: _frozen(value) for key, value in entry.items() if key != "params"}
+        settings = {key: value for key, value in entry.items() if key != "params"}
         self.check(settings)
-        new, steps = Group(group.params, settings), []
+        new, steps = Group(self, group.params, settings), []
+        needed = [name for name in new.recipe.moments if name in self.moments(self.defaults)]
         for p, held, number in zip(group.params, new.moments, entry["params"]):
             found = dict(state.get(number, {}))
             steps.append(int(found.pop("step", 0)))
+            # A parameter may have no state before its first step.
+            if steps[-1] and (lacking := [name for name in needed if name not in found]):
+                raise ValueError(f"load_state_dict: the state of parameter {number} has no {lacking[0]}")
             for name, value in found.items():
                 if tuple(value.shape) != p.shape:
                     raise ValueError(
@@ -186,44 +209,61 @@ class Optimizer:
         return new
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(value) if isinstance(value, list) else value
+class _Part(NamedTuple):
+    """One group's share of a step."""
+
+    recipe: Recipe
+    indices: tuple[int, ...]
+    """The parameters that have gradients."""
+    targets: int
 
 
 @Composite
-def _optimizer_step(
-    steps: Tensor,
-    *tensors: Tensor,
+def _optimizer_step(*tensors: Tensor, kind: type[Optimizer], parts: tuple[_Part, ...]) -> list[Tensor]:
+    """The tensors are each group's targets, then each group's operands, the fault and any scale."""
+    rest = iter(tensors)
+    targets = [list(islice(rest, part.targets)) for part in parts]
+    operands = [list(islice(rest, len(part.indices) + 2)) for part in parts]
+    failure, *scale = rest
+    sound = failure == 0  # a step that met a bad index must change nothing
+    return [new for group in zip(parts, targets, operands) for new in _stepped(kind, *group, sound, scale)]
+
+
+def _stepped(
     kind: type[Optimizer],
-    indices: tuple[int, ...],
-    settings: tuple[Any, ...],
+    part: _Part,
+    targets: Sequence[Tensor],
+    operands: Sequence[Tensor],
+    sound: Tensor,
+    scale: Sequence[Tensor],
 ) -> list[Tensor]:
-    """After the step counts come each parameter with its state, the gradients, rate, fault and any scale."""
-    options, rest = dict(settings), iter(tensors)
-    count = len(kind.moments(options))
-    states = []
-    for _ in indices:
-        p = next(rest)
-        states.append([p, *[next(rest) for _ in range(count + (p.dtype.wide is not p.dtype))]])
-    grads = [next(rest) for _ in indices]
-    rate, failure, *scale = rest
-    # A step that met a bad index must change nothing.
-    sound = failure == 0
-    numbers = aj.arange(len(steps), device=steps.device)
-    stepped = sound
-    for skipped in sorted(set(range(len(steps))) - set(indices)):
-        stepped = stepped & (numbers != skipped)
-    coefficients = kind.coefficients(
-        aj.broadcast_to(rate, steps.shape), (steps + 1).astype(rate.dtype), options
-    )
-    results = [steps + stepped]
-    for index, g, (p, *state) in zip(indices, grads, states):
-        dtype, value = p.dtype.wide, p
+    """A group's new step counts, then each new parameter with its state."""
+    steps, rest, count = targets[0], iter(targets[1:]), len(part.recipe.moments)
+    *grads, rate, numbers = operands
+
+    @functools.cache
+    def settings(dtype: aj.DType) -> dict[str, Any]:
+        return dict(part.recipe.fixed) | dict(zip(part.recipe.numbers, numbers.astype(dtype)))
+
+    positions, counted = aj.arange(len(steps), device=steps.device), sound
+    for skipped in sorted(set(range(len(steps))) - set(part.indices)):
+        counted = counted & (positions != skipped)
+    rates = aj.broadcast_to(rate, steps.shape)
+    coefficients = kind.coefficients(rates, (steps + 1).astype(rate.dtype), settings(rate.dtype))
+    results = [steps + counted]
+    for index, g in zip(part.indices, grads):
+        value = p = next(rest)
+        dtype = p.dtype.wide
+        state = list(islice(rest, count + (dtype is not p.dtype)))
         if len(state) > count:  # the master copy counts only while it still rounds to the parameter
             value = aj.where(state[-1].astype(p.dtype) == p, state[-1], p)
         g = (g.astype(dtype) * scale[0] if scale else g).astype(dtype)
-        new = list(
-            kind.update(value, g, state[:count], [c[index].astype(dtype) for c in coefficients], options)
-        )
+        own = [c[index].astype(dtype) for c in coefficients]
+        new = list(kind.update(value, g, state[:count], own, settings(dtype)))
         results += [aj.where(sound, n.astype(old.dtype), old) for n, old in zip([*new, new[0]], [p, *state])]
     return results
+
+
+def nonzero(settings: Mapping[str, Any], *keys: str) -> dict[str, float]:
+    """For `numbers`: those of these settings that are not 0, so that an update can leave out the others."""
+    return {key: settings[key] for key in keys if settings[key]}

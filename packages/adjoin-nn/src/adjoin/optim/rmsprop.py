@@ -5,11 +5,13 @@ from typing import Any
 
 import adjoin as aj
 from adjoin import Tensor
-from adjoin.optim.optimizer import Optimizer, Params
+from adjoin.optim.optimizer import Optimizer, Params, nonzero
 
 
 class RMSprop(Optimizer):
     """Divides each gradient by a running root mean square, or if `centered` by a running deviation."""
+
+    scheduled = "alpha", "eps", "weight_decay", "momentum"
 
     def __init__(
         self,
@@ -45,6 +47,11 @@ class RMSprop(Optimizer):
         return [name for name, is_wanted in wanted.items() if is_wanted]
 
     @staticmethod
+    def numbers(settings: Mapping[str, Any]) -> Mapping[str, float]:
+        always = {"alpha": settings["alpha"], "rest": 1 - settings["alpha"], "eps": settings["eps"]}
+        return always | nonzero(settings, "weight_decay", "momentum")
+
+    @staticmethod
     def update(
         p: Tensor,
         g: Tensor,
@@ -52,13 +59,13 @@ class RMSprop(Optimizer):
         coefficients: Sequence[Tensor],
         settings: Mapping[str, Any],
     ) -> Sequence[Tensor]:
-        alpha, decay, momentum = settings["alpha"], settings["weight_decay"], settings["momentum"]
-        g = g + decay * p if decay else g
-        new = [alpha * moments[0] + (1 - alpha) * g * g]
+        alpha, rest = settings["alpha"], settings["rest"]
+        g = g + settings["weight_decay"] * p if "weight_decay" in settings else g
+        new = [alpha * moments[0] + rest * g * g]
         if settings["centered"]:
-            new.append(alpha * moments[1] + (1 - alpha) * g)
+            new.append(alpha * moments[1] + rest * g)
         move = g / (aj.sqrt(new[0] - new[1] * new[1] if settings["centered"] else new[0]) + settings["eps"])
-        if momentum:
-            move = momentum * moments[-1] + move
+        if "momentum" in settings:
+            move = settings["momentum"] * moments[-1] + move
             new.append(move)
         return [p - coefficients[0] * move, *new]

@@ -5,6 +5,7 @@ from typing import Any
 
 import adjoin as aj
 from adjoin import Device, Gradients, Tensor
+from adjoin.core.interrupts import uninterrupted
 from adjoin.optim.optimizer import Optimizer
 
 
@@ -43,6 +44,7 @@ class LossScaler:
         """The loss to call `backward()` on."""
         return loss.astype(loss.dtype.wide) * self.factor
 
+    @uninterrupted
     @aj.no_grad()
     def step(
         self, optimizer: Optimizer, grads: Mapping[Tensor, Tensor], *, max_norm: float | None = None

@@ -5,7 +5,7 @@ from typing import Any
 
 from adjoin import Tensor
 from adjoin.ops.kernel import builtin
-from adjoin.optim.optimizer import Optimizer, Params
+from adjoin.optim.optimizer import Optimizer, Params, nonzero
 
 
 @builtin
@@ -15,20 +15,22 @@ def _sgd(
     velocity: Any,
     lr: Any,
     step: Any,
-    momentum: float,
-    dampening: float,
-    decay: float,
+    momentum: Any,
+    share: Any,
+    decay: Any,
     nesterov: bool,
 ) -> Any:
-    g = g + decay * p if decay else g
-    if not momentum:
+    g = g if decay is None else g + decay * p
+    if momentum is None:
         return (p - lr * g,)
-    velocity = g if step == 1 else momentum * velocity + (1 - dampening) * g
+    velocity = g if step == 1 else momentum * velocity + share * g
     return p - lr * (g + momentum * velocity if nesterov else velocity), velocity
 
 
 class SGD(Optimizer):
     """Gradient descent, with optional momentum as in PyTorch."""
+
+    scheduled = "momentum", "dampening", "weight_decay"
 
     def __init__(
         self,
@@ -59,6 +61,10 @@ class SGD(Optimizer):
         return ("momentum_buffer",) if settings["momentum"] else ()
 
     @staticmethod
+    def numbers(settings: Mapping[str, Any]) -> Mapping[str, float]:
+        return {"share": 1 - settings["dampening"], **nonzero(settings, "momentum", "weight_decay")}
+
+    @staticmethod
     def coefficients(lr: Tensor, step: Tensor, settings: Mapping[str, Any]) -> Sequence[Tensor]:
         return lr, step
 
@@ -70,5 +76,5 @@ class SGD(Optimizer):
         coefficients: Sequence[Tensor],
         settings: Mapping[str, Any],
     ) -> Sequence[Tensor]:
-        options = [settings[key] for key in ("momentum", "dampening", "weight_decay", "nesterov")]
+        options = [settings.get(key) for key in ("momentum", "share", "weight_decay", "nesterov")]
         return _sgd.all(p, g, moments[0] if moments else None, *coefficients, *options)

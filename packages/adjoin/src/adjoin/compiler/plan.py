@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from adjoin.backend import Buffer, Program, Ref, Run, Step, Work
+from adjoin.backend import Program, Ref, Run, Step, Work
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.emit import emit, settle
 from adjoin.compiler.fusion import CallTask, Group, Task, fuse
@@ -16,6 +16,7 @@ from adjoin.compiler.stages import Array, covers
 from adjoin.compiler.tallies import tally
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph, Node
+from adjoin.core.memory import allocate
 from adjoin.core.value import Spec, Storage, Value
 from adjoin.partial.linking import link
 
@@ -160,18 +161,18 @@ def launcher(plan: Plan) -> Launch:
     """The function that runs a generic plan on values. This is the hot path of every eager op."""
     if not plan.program.steps and not plan.fresh:
         return _viewer(*plan.results[0]) if len(plan.results) == 1 else lambda values: plan.values(values, ())
-    allocate, sizes = plan.device.backend.allocate, plan.program.sizes[plan.inputs :]
+    device, sizes = plan.device, plan.program.sizes[plan.inputs :]
     run = link(plan.device, plan.program, {}) if plan.program.steps else lambda buffers: None
     if len(plan.results) == len(sizes) == len(plan.fresh) == 1:
-        return _maker(run, allocate, sizes[0], plan.results[0])
-    return lambda values: plan.values(values, run_with_new(run, allocate, values, sizes))
+        return _maker(run, device, sizes[0], plan.results[0])
+    return lambda values: plan.values(values, run_with_new(run, device, values, sizes))
 
 
 def _viewer(spec: Spec, slot: int, offset: int) -> Launch:
     return lambda values: (Value(spec, values[slot].source, values[slot].offset + offset),)
 
 
-def _maker(run: Run, allocate: Callable[[int], Buffer], size: int, result: Result) -> Launch:
+def _maker(run: Run, device: Device, size: int, result: Result) -> Launch:
     """Most ops have one new result and no arena. For them, this saves a fifth of a call's time."""
     spec, _, offset = result
 
@@ -179,22 +180,20 @@ def _maker(run: Run, allocate: Callable[[int], Buffer], size: int, result: Resul
         buffers = []
         for x in values:
             buffers.append(x.buffer if x.offset else x.source.buffer)
-        buffers.append(buffer := allocate(size))
+        buffers.append(buffer := allocate(device, size))
         run(buffers)
         return (Value(spec, Storage(buffer, size), offset),)
 
     return launch
 
 
-def run_with_new(
-    run: Run, allocate: Callable[[int], Buffer], values: Sequence[Value], sizes: Sequence[int]
-) -> list[Storage]:
+def run_with_new(run: Run, device: Device, values: Sequence[Value], sizes: Sequence[int]) -> list[Storage]:
     """Runs a program on `values` and on new slots of `sizes`, and gives those."""
     buffers, new = [], []
     for x in values:
         buffers.append(x.buffer if x.offset else x.source.buffer)
     for size in sizes:
-        buffers.append(buffer := allocate(size))
+        buffers.append(buffer := allocate(device, size))
         new.append(Storage(buffer, size))
     run(buffers)
     return new

@@ -1,11 +1,13 @@
 """What holds for the current thread: gradients, precision, the default device and the tracer."""
 
+import functools
+import io
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
@@ -16,33 +18,82 @@ if TYPE_CHECKING:
     from adjoin.jit.profiling import Profile
 
 
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
 class Modes(threading.local):
-    grad = True
-    autocast: DType | None = None
-    tf32 = False
-    devices: tuple["Device", ...] = ()
-    tracer: "Interpreter | None" = None
-    profile: "Profile | None" = None
-    host_runs: Counter[str] | None = None
-    """Set inside `aj.allow_host_fallback`."""
-    inside_grad = False
-    """Whether `aj.grad` is running a function, whose backward pass may be differentiated in turn."""
-    recomputed: Any = None
-    """During a backward pass, what `aj.checkpoint` has computed again and is yet to be used."""
+    def __init__(self) -> None:
+        self.grad = True
+        self.autocast: DType | None = None
+        self.tf32 = False
+        self.devices: tuple[Device, ...] = ()
+        self.tracer: Interpreter | None = None
+        self.profile: Profile | None = None
+        self.host_runs: Counter[str] | None = None
+        """Set inside `aj.allow_host_fallback`."""
+        self.detect_nan = False
+        self.inside_grad = False
+        """Whether `aj.grad` is running a function, whose backward pass may be differentiated in turn."""
+        self.recomputed: Any = None
+        """During a backward pass, what `aj.checkpoint` has computed again and is yet to be used."""
 
 
 modes = Modes()
 
 
-@contextmanager
-def using(**changes: Any) -> Iterator[None]:
+if TYPE_CHECKING:
+
+    class _Closing:
+        def __exit__(self, *error: object) -> None: ...
+
+else:
+    # Ctrl-C can strike as any Python function begins, even an `__exit__`. This one is C, and calls `close`.
+    _Closing = io.IOBase
+
+
+class Scope(_Closing):
+    """Sets modes for one `with` block, or for each call of a function that it decorates."""
+
+    closed = True  # or else its finalizer would close it again
+
+    def __init__(self, changes: dict[str, Any], watched: bool = True) -> None:
+        self._changes, self._watched, self._used = changes, watched, False
+
+    def __enter__(self) -> None:
+        if self._used:
+            raise RuntimeError("this context manager has been used; call its function again for a new one")
+        state, self._used = vars(modes), True
+        hook = None if self._watched or not is_tracing() else sys.getprofile()
+        restore = functools.partial(state.update, {name: state[name] for name in self._changes})
+        self.close = functools.partial(_rehook, restore, hook) if callable(hook) else restore
+        try:
+            if callable(hook):
+                sys.setprofile(None)
+            state.update(self._changes)
+        except BaseException:
+            self.close()
+            raise
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        changes, watched = self._changes, self._watched
+
+        @functools.wraps(function)
+        def scoped(*args: P.args, **kwargs: P.kwargs) -> R:
+            with Scope(changes, watched):
+                return function(*args, **kwargs)
+
+        return scoped
+
+
+def _rehook(restore: Callable[[], None], hook: Any) -> None:
+    restore()
+    sys.setprofile(hook)
+
+
+def using(**changes: Any) -> Scope:
     """Sets modes for a block."""
-    before = [(name, getattr(modes, name)) for name in changes]
-    vars(modes).update(changes)
-    try:
-        yield
-    finally:
-        vars(modes).update(before)
+    return Scope(changes)
 
 
 def is_tracing() -> bool:
@@ -50,54 +101,43 @@ def is_tracing() -> bool:
     return modes.tracer is not None
 
 
-@contextmanager
-def untraced() -> Iterator[None]:
+def untraced() -> Scope:
     """A block that really runs, even while a function is being traced."""
-    with unwatched(), using(tracer=None, grad=False, autocast=None):
-        yield
+    return Scope({"tracer": None, "grad": False, "autocast": None}, watched=False)
 
 
-@contextmanager
-def unwatched() -> Iterator[None]:
+def unwatched() -> Scope:
     """A block of core's own work, spared the hook through which `aj.compile` watches every call."""
-    hook = sys.getprofile() if is_tracing() else None
-    if not callable(hook):
-        yield
-        return
-    sys.setprofile(None)
-    try:
-        yield
-    finally:
-        sys.setprofile(hook)
+    return Scope({}, watched=False)
 
 
-@contextmanager
-def no_grad() -> Iterator[None]:
+def no_grad() -> Scope:
     """A block, or a decorated function, whose results take no gradients."""
-    before, modes.grad = modes.grad, False
-    try:
-        yield
-    finally:
-        modes.grad = before
+    return using(grad=False)
 
 
-@contextmanager
-def autocast(dtype: DType | None) -> Iterator[None]:
+def autocast(dtype: DType | None) -> Scope:
     """Runs products, convolutions and attention in `dtype`, and statistics and losses in float32.
 
     `autocast(None)` turns this off for a block.
     """
     if dtype not in (None, dtypes.float16, dtypes.bfloat16):
         raise TypeError(f"autocast: dtype must be aj.bfloat16, aj.float16 or None, not {dtype!r}")
-    with using(autocast=dtype):
-        yield
+    return using(autocast=dtype)
 
 
-@contextmanager
-def allow_tf32() -> Iterator[None]:
+def allow_tf32() -> Scope:
     """Lets a device round the operands of float32 products to 10 bits of mantissa, where that is faster."""
-    with using(tf32=True):
-        yield
+    return using(tf32=True)
+
+
+def detect_nan() -> Scope:
+    """Raises `FloatingPointError` at the first op in a block, forward or backward, to give NaN or an infinity.
+
+    The error names the op and your line. Infinities that you spell out, as in masks, may be passed on. Each
+    result is checked as it is made, and compiled functions run op by op, so this is slow.
+    """
+    return using(detect_nan=True)
 
 
 @contextmanager

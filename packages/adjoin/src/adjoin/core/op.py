@@ -1,8 +1,9 @@
 """Ops, and what happens when one is called: it runs or is traced, and goes on the tape."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import adjoin as aj
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.plan import Launch, compile_graph, launcher
 from adjoin.core import tape
@@ -12,6 +13,9 @@ from adjoin.core.graph import Attrs, Graph, Node, Tracer, extract
 from adjoin.core.modes import modes, unwatched, using
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Spec, Storage, Value
+
+if TYPE_CHECKING:
+    import adjoin.ops.anomalies
 
 Cotangents = Sequence[Tensor | None]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -83,6 +87,8 @@ class Op:
             values = [tensor._value for tensor in tensors]
             results = tracer.apply(self, values, attrs)
         outputs = [Tensor(results[0])] if len(results) == 1 else list(map(Tensor, results))
+        if modes.detect_nan and tracer is None:
+            aj.ops.anomalies.check(self, attrs, tensors, outputs)
         for tensor in tensors:
             if tensor._origin is not None:
                 if modes.grad and self.differentiable:
@@ -100,7 +106,8 @@ class Op:
         recorded = modes.grad and self.differentiable and any(t._origin is not None for t in tensors)
         # A target that is also read as another operand, as in `x[::-1] = x`, sees its own memory.
         apart = len({*map(id, tensors)}) == len(targets) + len({*map(id, others)})
-        if modes.tracer is None and not recorded and apart and all(map(Tensor._owns_memory, targets)):
+        runs_unseen = modes.tracer is None and not recorded and not modes.detect_nan
+        if runs_unseen and apart and all(map(Tensor._owns_memory, targets)):
             values = [tensor._value for tensor in tensors]
             key = (self, len(targets), *attrs.items(), *[value.spec for value in values])
             launch, _ = _launches.get(key) or _launches.store(key, self._prepare(values, attrs, len(targets)))

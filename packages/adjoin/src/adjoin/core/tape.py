@@ -10,6 +10,7 @@ from adjoin.core.tensor import LEAF, Tensor
 from adjoin.core.value import Value
 
 if TYPE_CHECKING:
+    import adjoin.ops.anomalies
     import adjoin.ops.joining
     from adjoin.core.op import Signature
 
@@ -80,12 +81,19 @@ class SavingEntry(Entry):
 
 
 class OpEntry(SavingEntry):
-    __slots__ = ("signature",)
+    __slots__ = ("line", "signature")
     signature: "Signature"
+    line: str | None
+    """Under `aj.detect_nan`, where the user's code made the call."""
 
     def pull(self, cotangents: Sequence[Tensor | None], wanted: tuple[bool, ...]) -> dict[int, Tensor]:
         pullback = self.signature.pullback(wanted, tuple([g is not None for g in cotangents]))
-        return dict(zip(pullback.gives, pullback(self.operands(pullback.reads, cotangents))))
+        try:
+            return dict(zip(pullback.gives, pullback(self.operands(pullback.reads, cotangents))))
+        except FloatingPointError as error:
+            if self.line:
+                error.args = (f"{error}, for the forward call at {self.line}",)
+            raise
 
 
 def edge(tensor: Tensor) -> Edge | None:
@@ -111,6 +119,7 @@ def record(signature: "Signature", inputs: Sequence[Tensor], outputs: Sequence[T
         return
     entry = OpEntry(edges, len(outputs))
     entry.signature, entry.recompute = signature, None
+    entry.line = aj.ops.anomalies.user_line() if modes.detect_nan else None
     tensors = [*inputs, *outputs]
     entry.saved = {i: tensors[i]._value for i in signature.saves(tuple(wanted))}
     for i in signature.floats:

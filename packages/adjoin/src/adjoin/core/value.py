@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from adjoin.backend import ALIGNMENT, Buffer, Strides
 from adjoin.core.device import Device
 from adjoin.core.dtypes import DType
+from adjoin.core.memory import allocate
 from adjoin.core.modes import unwatched
 
 Shape = tuple[int, ...]
@@ -184,7 +185,7 @@ def upload(data: NDArray[Any], dtype: DType, device: Device) -> Value:
     device.require("asarray", dtype)
     data = np.asarray(data, dtype.numpy, order="C")
     with unwatched():
-        buffer = device.backend.allocate(data.nbytes)
+        buffer = allocate(device, data.nbytes)
         if data.size:
             device.backend.upload(buffer, data.reshape(-1).view(np.uint8))
     return Value(Spec(data.shape, dtype, device), Storage(buffer, data.nbytes))

@@ -96,8 +96,8 @@ class Compiled(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         # Inside another trace it becomes part of that one. Inside aj.grad its backward pass may be
-        # differentiated again, which takes the ops one by one.
-        if modes.tracer is not None or modes.inside_grad:
+        # differentiated again, which takes the ops one by one, as does looking for NaN.
+        if modes.tracer is not None or modes.inside_grad or modes.detect_nan:
             return self._function(*args, **kwargs)
         roots: list[Any] = [self._function]
         tensors: Sequence[Any] = args
@@ -165,9 +165,9 @@ class Compiled(Generic[P, R]):
     ) -> Any:
         structure = nest.flatten(call)[0]
         args, kwargs = copies = nest.unflatten(structure, tensors)
-        tracer, watch = StateTracer(), Watch(roots)
+        tracer, watch, trace = StateTracer(), Watch(roots), None
         try:
-            with using(tracer=tracer):
+            with using(**vars(modes) | {"tracer": tracer}):  # whatever breaks off inside, all are restored
                 result = watch.run(lambda: self._function(*args, **kwargs))
             _refuse_changed_arguments(structure, tensors, copies)
             _refuse_new_attributes([t for t in tensors if watch.snapshot.path_of(t) is None])
@@ -175,7 +175,8 @@ class Compiled(Generic[P, R]):
             self._refuse_endless_changes(key, trace)
             trace.start(roots, tensors)
         except BaseException:
-            watch.undo()
+            if not (trace and trace.has_run):
+                watch.undo()
             raise
         trace.reason = reason
         for other in self._by_key.get(key, [])[-1:]:

@@ -14,6 +14,7 @@ from adjoin.backend import Buffer, DType, Run
 from adjoin.compiler.plan import Plan, compile_graph, run_with_new
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph
+from adjoin.core.memory import allocate, spares
 from adjoin.core.modes import modes, untraced
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Spec, Storage, Value
@@ -67,7 +68,7 @@ class Home:
         tenant = storage.home and storage.home.tenant()
         is_taken = storage.shared or storage.home in taken or (tenant is not None and tenant is not tensor)
         if tensor._value.spec is not spec or storage.size != spec.nbytes or is_taken:
-            storage = Storage(spec.device.backend.allocate(spec.nbytes), spec.nbytes)
+            storage = Storage(allocate(spec.device, spec.nbytes), spec.nbytes)
         home: Home = storage.home or Home(storage, tensor)
         taken.add(home)
         return home
@@ -75,7 +76,7 @@ class Home:
     def vacate(self, device: Device) -> None:
         """Moves the storage that lives here, if one does, to a copy."""
         if occupant := self.occupant():
-            elsewhere = device.backend.allocate(occupant.size)
+            elsewhere = allocate(device, occupant.size)
             copy_bytes(device, elsewhere, self.buffer, occupant.size, self.dtype)
             occupant.buffer, occupant.home, self.occupant = elsewhere, None, lambda: None
 
@@ -107,13 +108,21 @@ class SharedArena:
         self.size = 0
         self.buffer: Buffer = None
         self.users: weakref.WeakSet[Executable] = weakref.WeakSet()
+        spares.add(self)
 
-    def reserve(self, size: int) -> None:
-        if size > self.size:
-            for user in self.users:  # they link again when next used, and meanwhile let the old memory go
-                user.run = None
-            self.size, self.buffer = 0, None
-            self.size, self.buffer = size, self.device.backend.allocate(size)
+    def reserve(self, size: int) -> Buffer:
+        buffer = self.buffer if size <= self.size else None
+        if buffer is None:
+            self.release()
+            buffer = allocate(self.device, size)
+            self.size, self.buffer = size, buffer
+        return buffer
+
+    def release(self) -> None:
+        """Lets the memory go, once any run in progress has ended. Programs link again when next used."""
+        self.size, self.buffer = 0, None
+        for user in list(self.users):
+            user.linked = None
 
 
 class Executable:
@@ -131,19 +140,17 @@ class Executable:
         self._slots = [(home.buffer, specs[i], i < written) for i, home in enumerate(self.homes)]
         self.views_inputs = any(result.slot < self.plan.inputs for result in self.plan.results)
         self.arena = arena
-        self.run: Run | None = None
+        self.linked: tuple[Run, dict[int, Buffer]] | None = None
+        """The program, and the slots that it is tied to."""
 
-    def link(self) -> Run:
-        plan = self.plan
-        if plan.arena:
-            self.arena.reserve(plan.arena)
+    def link(self) -> tuple[Run, dict[int, Buffer]]:
+        program, fixed = self.plan.program, {slot: home.buffer for slot, home in enumerate(self.homes)}
+        if self.plan.arena:
+            fixed[len(program.sizes) - 1] = self.arena.reserve(self.plan.arena)
             self.arena.users.add(self)
-        self.run = link(plan.device, plan.program, self._fixed()) if plan.program.steps else lambda _: None
-        return self.run
-
-    def _fixed(self) -> dict[int, Buffer]:
-        fixed = {slot: home.buffer for slot, home in enumerate(self.homes)}
-        return fixed | {len(self.plan.program.sizes) - 1: self.arena.buffer} if self.plan.arena else fixed
+        run = link(self.plan.device, program, fixed) if program.steps else lambda _: None
+        linked = self.linked = run, fixed
+        return linked
 
     def _at_home(self, state: Sequence[Tensor]) -> bool:
         """Whether `Home.admit` has nothing to do: its test, in one loop."""
@@ -156,15 +163,15 @@ class Executable:
         return True
 
     def __call__(self, state: Sequence[Tensor], moving: Sequence[Value]) -> list[Value]:
-        run = self.run or self.link()
+        run, fixed = self.linked or self.link()
         if profile := modes.profile:
-            run = partial(profile.run, self.plan.device, self.plan.program, self._fixed())
+            run = partial(profile.run, self.plan.device, self.plan.program, fixed)
         admitted = None
         if not self._at_home(state):
             slots = zip(self.homes, state, self._slots)
             admitted = [home.admit(tensor, spec, written) for home, tensor, (_, spec, written) in slots]
         moving = list(map(laid_out, moving, self.moving_specs))
-        new = run_with_new(run, self.plan.device.backend.allocate, moving, self.plan.fresh)
+        new = run_with_new(run, self.plan.device, moving, self.plan.fresh)
         if not self.views_inputs:
             return self.plan.values((), new)
         return list(map(_unshared, self.plan.values((admitted or [t._value for t in state]) + moving, new)))

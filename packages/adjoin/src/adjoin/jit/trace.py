@@ -10,6 +10,7 @@ import numpy as np
 from adjoin.core import nest, tape
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph, TraceError, extract
+from adjoin.core.interrupts import uninterrupted
 from adjoin.core.modes import untraced
 from adjoin.core.tensor import LEAF, Tensor
 from adjoin.core.value import Value
@@ -62,6 +63,7 @@ class Trace:
         arena_of: Callable[[Device], SharedArena],
     ) -> None:
         self.reason = ""
+        self.has_run = False
         self.snapshot = watch.before()
         self.data_changes: dict[str, tuple[object, object] | None] = dict.fromkeys(watch.changed_data())
         """The paths of Python data that the call changed: from what to what, if a replay can do the same."""
@@ -96,6 +98,7 @@ class Trace:
         self._made = list(dict.fromkeys(tensor for tensor in tensors + escaped if tracer.owns(tensor)))
         """The tensors that the traced call made and gave away. The first run fills them in."""
         self.assigned = [known[tensor] for tensor in assigned]
+        self._has_effects = bool(written or assigned or self.writes)
         outputs = self._made + [tracer.resolve(tensor) for tensor in assigned]
         numbers = known | {tensor: len(found) + len(self.hidden) + i for i, tensor in enumerate(self._made)}
         self.leaves = [numbers[tensor] for tensor in tensors]
@@ -237,10 +240,11 @@ class Trace:
             )
             self.executable.link()
 
+    @uninterrupted
     def start(self, roots: Mapping[str, Any], arguments: Sequence[Tensor]) -> None:
         """The first run, which gives the tensors of the traced call their data."""
         tensors = self._run(arguments, self._made)
-        self._made = []
+        self._made, self.has_run = [], True
         if not (self.repeatable and self.writes):
             return
         # If the writes lead to a like state (`self.h = h`), each replay can bring the guard up to date.
@@ -302,6 +306,9 @@ class Trace:
 
     def replay(self, arguments: Sequence[Tensor]) -> Any:
         """Does what the traced call did, and gives its result."""
+        return _replay_whole(self, arguments) if self._has_effects else self._replay(arguments)
+
+    def _replay(self, arguments: Sequence[Tensor]) -> Any:
         guard = self.guard
         if self._first_writes:
             self._check_writes([*arguments, *guard.tensors])
@@ -317,6 +324,9 @@ class Trace:
         for old, new in self._substitutions or ():
             guard.substitute(old, tensors[new])
         return result
+
+
+_replay_whole = uninterrupted(Trace._replay)
 
 
 def _moved(tensor: Tensor, device: Device) -> Value:

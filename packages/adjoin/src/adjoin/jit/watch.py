@@ -75,7 +75,7 @@ class Watch:
         """Calls `function`. Raises if it does something that a replay could not."""
         numpy_state = pickle.dumps(np.random.get_state())
         profiler: Any = sys.getprofile()
-        collecting = gc.isenabled()
+        collecting, hook = gc.isenabled(), profiler if callable(profiler) else None
         try:
             gc.disable()  # finalizers and the collector's callbacks would pass for the function's own code
             sys.setprofile(self._on_event)
@@ -86,9 +86,11 @@ class Watch:
                 error.args = (f"at {file}:{line}: {error}",)
             raise
         finally:
-            sys.setprofile(profiler if callable(profiler) else None)
-            if collecting:
-                gc.enable()
+            try:
+                sys.setprofile(hook)
+            finally:  # Ctrl-C can follow any call
+                if collecting:
+                    gc.enable()
             if hasattr(profiler, "enable"):  # cProfile's hook is not a function
                 profiler.enable()
         reach = self.snapshot.reach

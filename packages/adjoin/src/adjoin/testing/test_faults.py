@@ -312,6 +312,35 @@ def test_over_four_billion_elements(device: aj.Device) -> None:
     assert_close(losses, [math.log(classes)] * (rows - 1) + [last], "each")
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: aj.zeros((10**7, 10**7)),
+        lambda: aj.ones((2**40, 2**40)),
+        lambda: aj.arange(10**15),
+        lambda: aj.eye(10**8),
+        lambda: aj.random.normal(10**15),
+        lambda: aj.ones((10**7, 1)) @ aj.ones((1, 10**7)),
+        lambda: aj.tile(aj.ones(2), (10**15,)),
+    ],
+)
+def test_an_absurd_shape_is_refused(run: Function, make: Function) -> None:
+    with pytest.raises((MemoryError, ValueError), match=r"bytes were asked for|more than 2\*\*60 elements"):
+        run(make)
+    assert aj.ones(3).sum().item() == 3
+
+
+# Users' names
+
+
+def test_a_name_never_becomes_code(run: Function) -> None:
+    def double(x: Any) -> Any:
+        return 2 * x + 0.125
+
+    double.__name__ = 'é"; */ }\n#error \\\n@main() {{'
+    assert run(aj.kernel(double), aj.ones(3)).tolist() == [2.125] * 3
+
+
 # Bad indices
 
 

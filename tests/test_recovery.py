@@ -1,0 +1,243 @@
+"""Running out of memory, Ctrl-C and a kill lose nothing, and long runs do not grow."""
+
+import contextlib
+import gc
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import adjoin as aj
+from adjoin import nn, optim
+from adjoin.core.modes import modes
+
+STEPS = int(os.environ.get("ADJOIN_TEST_STEPS", "400"))
+
+
+class Trainer:
+    """A step with two groups, statistics, random numbers and rebound state."""
+
+    def __init__(self, compiled, width=4):
+        aj.device().seed(0)
+        self.model = nn.Sequential(nn.Linear(width, width), nn.BatchNorm1d(width), nn.Dropout(0.2))
+        self.opt = optim.Adam([{"params": layer.parameters()} for layer in self.model[:2]], lr=0.1)
+        self.average = aj.zeros(())
+        self.step = aj.compile(self._step) if compiled else self._step
+
+    def _step(self, x):
+        loss = aj.tanh(self.model(x)).var()
+        self.opt.step(loss.backward(), max_norm=1.0)
+        self.average = 0.5 * self.average + loss.detach()
+        return loss
+
+    def learned(self):
+        moments = [x for state in self.opt.state_dict()["state"].values() for x in state.values()]
+        return [x.numpy().tobytes() for x in (*self.model.parameters(), *moments)]
+
+    def state(self):
+        rest = *self.model.buffers(), self.average, aj.device().rng_state()
+        return self.learned() + [x.numpy().tobytes() for x in rest]
+
+
+def batch(size, width=4):
+    return aj.asarray(np.random.default_rng(size).standard_normal((size, width), "f4"))
+
+
+# Running out of memory
+
+
+@pytest.fixture
+def limit(device, monkeypatch):
+    """`limit(size)` leaves the device that many more bytes."""
+    allocate = device.backend.allocate
+
+    def set_limit(size):
+        gc.collect()
+        with contextlib.suppress(MemoryError):
+            aj.zeros(2**50)  # frees what earlier tests have left
+        total = device.memory().used + size
+
+        def limited(size):
+            if device.memory().used + size > total:
+                raise MemoryError
+            return allocate(size)
+
+        monkeypatch.setattr(device.backend, "allocate", limited)
+
+    return set_limit
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_smaller_batch_works_after_running_out(compiled, limit):
+    expected = Trainer(compiled, 64)
+    expected.step(batch(8, 64))
+    expected, trainer, large = expected.state(), Trainer(compiled, 64), batch(2**14, 64)
+    limit(2**21)
+    message = r"out of memory: [\d,]+ bytes were asked for, with [\d,]+ in use and [\d,]+ cached"
+    with pytest.raises(MemoryError, match=message):
+        trainer.step(large)
+    trainer.step(batch(8, 64))
+    assert trainer.state() == expected
+
+
+def test_an_update_that_runs_out_changes_no_group(limit):
+    small, large = nn.Parameter(aj.zeros(4)), nn.Parameter(aj.zeros(2**18))
+    opt = optim.SGD([{"params": [small]}, {"params": [large]}], lr=1)
+    grads, held = (small.sum() + large.sum()).backward(), large.detach()
+    limit(2**19)
+    with pytest.raises(MemoryError):
+        opt.step(grads)
+    assert not small.any()
+    del held  # the update can now be made in place
+    opt.step(grads)
+    assert (small[0].item(), large[0].item()) == (-1, -1)
+
+
+def test_scratch_memory_and_cycles_are_freed_before_giving_up(limit, device):
+    x = aj.ones((512, 512))
+    f = aj.compile(lambda x: (x @ x @ x)[0].sum() + (x @ x @ x).max())
+    limit(2**26)
+    before = device.memory().used
+    expected = f(x).item()
+    assert device.memory().used - before >= 2**20
+    cycle = [aj.zeros(2**22)]
+    cycle.append(cycle)
+    del cycle
+    assert not aj.zeros(2**26 - 2**19, dtype=aj.bool)[-1]
+    assert (f(x).item(), f.traces) == (expected, 1)
+
+
+# Ctrl-C
+
+
+def interrupted(function, moment):
+    """Sends Ctrl-C at the `moment`th place where Python would notice it. Gives how many places there were."""
+    count = 0
+
+    def tick(frame, event, _):
+        nonlocal count
+        # In a finalizer or a weak reference's callback, Python only prints the interruption.
+        names = {each.f_code.co_name for each in (frame, frame.f_back, frame.f_back.f_back)}
+        if names.isdisjoint(["__del__", "remove", "_remove"]) and frame.f_back is not here:
+            count += 1
+            if count == moment:
+                signal.raise_signal(signal.SIGINT)
+
+    here, handler = sys._getframe(), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        sys.settrace(tick)
+        sys.setprofile(
+            lambda frame, event, _: event == "c_return" and frame is not here and tick(frame, event, _)
+        )
+        function()
+        assert not 0 < moment <= count, "the interruption was lost"
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(None)
+        sys.settrace(None)
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    return count
+
+
+def moments(function, count):
+    return np.linspace(1, interrupted(function, 0), count).astype(int).tolist()
+
+
+def test_ctrl_c_leaves_a_compiled_step_whole(device):
+    trainer, twin, x = Trainer(True), Trainer(True), batch(8)
+    history = [twin.state()]
+    for _ in range(63):
+        twin.step(x)
+        history.append(twin.state())
+    device.seed(0)
+    trainer, done = Trainer(True), [2]
+    trainer.step(x)
+    for moment in moments(lambda: trainer.step(x), 60):
+        interrupted(lambda: trainer.step(x), moment)
+        done.append(history.index(trainer.state()))
+    assert set(np.diff(done)) == {0, 1}
+
+
+def test_ctrl_c_while_tracing_leaves_all_or_nothing():
+    x, trainer, before = batch(8), Trainer(True), dict(vars(modes))
+    first = trainer.state()
+    trainer.step(x)
+    second, trainer = trainer.state(), Trainer(True)
+    for moment in moments(lambda: trainer.step(x), 8):
+        trainer = Trainer(True)
+        interrupted(lambda trainer=trainer: trainer.step(x), moment)
+        assert (vars(modes), gc.isenabled()) == (before, True)
+        if trainer.state() == first:
+            trainer.step(x)
+        assert trainer.state() == second
+
+
+def test_ctrl_c_leaves_an_eager_update_whole():
+    trainer, x, before = Trainer(False), batch(8), dict(vars(modes))
+    trainer.step(x)
+    stepped = set()
+    for moment in moments(lambda: trainer.step(x), 150):
+        old = trainer.learned()
+        interrupted(lambda: trainer.step(x), moment)
+        counts = [state["step"].item() for state in trainer.opt.state_dict()["state"].values()]
+        assert vars(modes) == before and len(set(counts)) == 1
+        stepped.add(trainer.learned() != old)
+    assert stepped == {False, True}
+
+
+def test_ctrl_c_never_leaves_a_mode_set():
+    def blocks():
+        with aj.no_grad(), aj.autocast(aj.bfloat16):
+            pass
+
+    for moment in range(1, interrupted(blocks, 0) + 1):
+        interrupted(blocks, moment)
+        assert (modes.grad, modes.autocast) == (True, None)
+
+
+# A kill
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+def test_a_run_that_is_killed_in_an_epoch_resumes_bit_for_bit(device, tmp_path):
+    def run(name, kill_at):
+        script, target = Path(__file__).with_name("resumable_run.py"), device.name
+        target = "cpu" if target in ("reference", "nvrtc") else target
+        return subprocess.run([sys.executable, script, target, tmp_path / name, str(kill_at)]).returncode
+
+    assert [run("whole", 0), run("broken", 11), run("broken", 0)] == [0, -signal.SIGKILL, 0]
+    assert len(aj.load(tmp_path / "whole")["losses"]) == 21
+    assert (tmp_path / "whole").read_bytes() == (tmp_path / "broken").read_bytes()
+
+
+# Long runs
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_memory_stays_flat_with_changing_batch_sizes(compiled, device):
+    trainer, batches = Trainer(compiled), [batch(size) for size in (8, 3, 17, 5)]
+
+    def run(steps):
+        for i in range(steps):
+            trainer.opt.lr = 1 / (1000 + i)
+            loss = trainer.step(batches[i % 4][:])
+        assert np.isfinite(loss.item())
+        used, _, cached = device.memory()
+        assert gc.collect() == 0  # it also empties the lists of free objects, which would count
+        return used + cached, sys.getallocatedblocks()
+
+    for x in batches * 2:
+        trainer.step(x)
+    gc.collect()
+    gc.disable()
+    try:
+        before, after = run(100), run(STEPS)
+    finally:
+        gc.enable()
+    assert after[0] <= before[0]
+    assert after[1] - before[1] < 200
