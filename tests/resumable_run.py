@@ -1,4 +1,4 @@
-"""`resumable_run.py DEVICE FILE STEP` trains from FILE if it exists, and is killed after STEP unless that is 0."""
+"""`resumable_run.py DEVICE FILE STEP` trains on from FILE, if it exists, and is killed after STEP."""
 
 import os
 import signal

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -168,9 +169,9 @@ def test_ctrl_c_while_tracing_leaves_all_or_nothing():
     first = trainer.state()
     trainer.step(x)
     second, trainer = trainer.state(), Trainer(True)
-    for moment in moments(lambda: trainer.step(x), 8):
+    for moment in moments(partial(trainer.step, x), 8):
         trainer = Trainer(True)
-        interrupted(lambda trainer=trainer: trainer.step(x), moment)
+        interrupted(partial(trainer.step, x), moment)
         assert (vars(modes), gc.isenabled()) == (before, True)
         if trainer.state() == first:
             trainer.step(x)

@@ -20,6 +20,19 @@ class Recipe(NamedTuple):
     moments: tuple[str, ...]
 
 
+class Part(NamedTuple):
+    """What the op of a step must know of one group."""
+
+    recipe: Recipe
+    indices: tuple[int, ...]
+    """The parameters that have gradients."""
+    targets: int
+
+
+Share = tuple[Part, list[Tensor], list[Tensor]]
+"""A group's part in a step, with the tensors that the step writes and those that it only reads."""
+
+
 class Group(MutableMapping[str, Any]):
     """An entry of `param_groups`: a mapping with "params", "lr" and the optimizer's other settings.
 
@@ -123,6 +136,18 @@ class Group(MutableMapping[str, Any]):
                     tensor = held[name] = aj.asarray(start, dtype=dtype, device=device)
             state.append(tensor)
         return state
+
+    def share_of(self, grads: Mapping[Tensor, Tensor]) -> Share | None:
+        """Its share of the step that these gradients call for, if it has one."""
+        indices = tuple([i for i, p in enumerate(self.params) if p in grads])
+        if not indices:
+            return None
+        self.follow()
+        targets, operands = [self.steps], []
+        for index in indices:
+            targets += [self.params[index], *self.state_of(index)]
+            operands.append(grads[self.params[index]])
+        return Part(self.recipe, indices, len(targets)), targets, [*operands, self.rate, self.numbers]
 
     def become(self, other: "Group") -> None:
         """Takes the state of `other`, into its own tensors: a compiled step would keep old ones alive."""

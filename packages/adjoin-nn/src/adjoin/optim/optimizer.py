@@ -2,15 +2,15 @@
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from itertools import chain, islice
+from typing import Any
 
 import adjoin as aj
 from adjoin import Device, Gradients, Tensor
 from adjoin.core.interrupts import uninterrupted
 from adjoin.core.op import Composite
 from adjoin.ops.bounds import fault
-from adjoin.optim.group import Group, Recipe
+from adjoin.optim.group import Group, Part, Share
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
 
@@ -125,33 +125,22 @@ class Optimizer:
         with aj.no_grad():
             norm = None if max_norm is None else Gradients(own).norm()
             scale = [] if norm is None else [aj.minimum(max_norm / (norm + 1e-6), 1.0)]
-            stepped = [group for group in self.param_groups if not own.keys().isdisjoint(group.params)]
-            for group in stepped:
-                group.follow()
-            for device in dict.fromkeys(group.rate.device for group in stepped):
-                self._step_on(device, [g for g in stepped if g.rate.device is device], own, scale, only_if)
+            shares: dict[Device, list[Share]] = {}
+            for group in self.param_groups:
+                if share := group.share_of(own):
+                    shares.setdefault(group.params[0].device, []).append(share)
+            for device, found in shares.items():
+                self._update(device, found, scale, only_if)
         return norm
 
-    def _step_on(
-        self,
-        device: Device,
-        groups: Sequence[Group],
-        grads: Mapping[Tensor, Tensor],
-        scale: Sequence[Tensor],
-        only_if: Tensor | None,
+    def _update(
+        self, device: Device, shares: Sequence[Share], scale: Sequence[Tensor], only_if: Tensor | None
     ) -> None:
         """One op for all groups, so that running out of memory leaves all of them as they were."""
-        targets, operands, parts = [], [], []
-        for group in groups:
-            indices = tuple([i for i, p in enumerate(group.params) if p in grads])
-            state = [group.steps]
-            for index in indices:
-                state += [group.params[index], *group.state_of(index)]
-            targets += state
-            operands += [*[grads[group.params[i]] for i in indices], group.rate, group.numbers]
-            parts.append(_Part(group.recipe, indices, len(state)))
+        parts, targets, operands = zip(*shares)
         failure = fault(device) if only_if is None else aj.where(only_if, fault(device), 1)
-        _optimizer_step.update(targets, *operands, failure, *scale, kind=type(self), parts=tuple(parts))
+        others = *chain(*operands), failure, *scale
+        _optimizer_step.update([*chain(*targets)], *others, kind=type(self), parts=parts)
 
     def zero_grad(self) -> None:
         raise AttributeError("adjoin has no `zero_grad`: write `opt.step(loss.backward())`, and nothing else")
@@ -209,17 +198,8 @@ class Optimizer:
         return new
 
 
-class _Part(NamedTuple):
-    """One group's share of a step."""
-
-    recipe: Recipe
-    indices: tuple[int, ...]
-    """The parameters that have gradients."""
-    targets: int
-
-
 @Composite
-def _optimizer_step(*tensors: Tensor, kind: type[Optimizer], parts: tuple[_Part, ...]) -> list[Tensor]:
+def _optimizer_step(*tensors: Tensor, kind: type[Optimizer], parts: tuple[Part, ...]) -> list[Tensor]:
     """The tensors are each group's targets, then each group's operands, the fault and any scale."""
     rest = iter(tensors)
     targets = [list(islice(rest, part.targets)) for part in parts]
@@ -231,7 +211,7 @@ def _optimizer_step(*tensors: Tensor, kind: type[Optimizer], parts: tuple[_Part,
 
 def _stepped(
     kind: type[Optimizer],
-    part: _Part,
+    part: Part,
     targets: Sequence[Tensor],
     operands: Sequence[Tensor],
     sound: Tensor,

@@ -132,7 +132,7 @@ def allow_tf32() -> Scope:
 
 
 def detect_nan() -> Scope:
-    """Raises `FloatingPointError` at the first op in a block, forward or backward, to give NaN or an infinity.
+    """Raises `FloatingPointError` at the first op, forward or backward, that gives NaN or an infinity.
 
     The error names the op and your line. Infinities that you spell out, as in masks, may be passed on. Each
     result is checked as it is made, and compiled functions run op by op, so this is slow.

@@ -34,6 +34,7 @@ from typing import Any
 import numpy as np
 
 from adjoin.core import nest
+from adjoin.core.modes import modes
 from adjoin.core.tensor import Tensor
 from adjoin.jit.code import is_library, is_library_container, is_own, may_be_reloaded, names_in
 from adjoin.jit.places import ClassNamespace, ContextCell, Elements, Fields, Namespace, Place, Tags, slots_of
@@ -139,7 +140,8 @@ class Snapshot:
         place = self._place(id(namespace), lambda: Namespace(namespace, ""))
         computes_names = not {"globals", "eval", "exec"}.isdisjoint(names.globals)
         place.sized = computes_names or (place.sized and not is_new)  # scripts add globals all the time
-        for name in (*names.globals, *(place.before if computes_names else ())):
+        unnamed = [name for name in place.before if not name.startswith("__")] if computes_names else []
+        for name in (*names.globals, *unnamed):
             self._follow(place, name)
         self._queue += [(sys.modules.get(name), name) for name in names.imports]
         self._drain()
@@ -222,6 +224,8 @@ class Snapshot:
             self._follow_named(tags, kind, is_open=True)
             self._visit_class(kind)
             return tensor_token(value)
+        if value is modes:  # a call's key has those that matter
+            return kind
         if kind in _GETTERS or value is getattr or value is vars:
             self.reach.all_attributes = True
         if kind in _C_METHODS and not isinstance(value.__self__, ModuleType | None):
