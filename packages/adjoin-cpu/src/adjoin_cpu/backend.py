@@ -59,6 +59,10 @@ class CpuBackend(Backend):
         if not self.jit.target.float16:
             self.dtypes -= {dtypes.float16}
 
+    @classmethod
+    def for_arch(cls, arch: str) -> Backend:
+        return cls(target=arch)
+
     def allocate(self, size: int) -> Buffer:
         return self.allocator.allocate(size)
 

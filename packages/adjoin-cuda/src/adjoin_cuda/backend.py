@@ -13,6 +13,7 @@ from adjoin_cuda.copies import Copies
 from adjoin_cuda.fast_paths import OPS, FastPaths
 from adjoin_cuda.graph import Graph
 from adjoin_cuda.memory import Buffer
+from adjoin_cuda.raw import launching
 from adjoin_cuda.sharing import CudaSharing
 
 
@@ -21,7 +22,7 @@ class CudaBackend(Backend):
 
     contract = 1
     speed = 100
-    claims = OPS
+    claims = OPS | {"raw_kernel"}
     arena_slack = 256 << 20
 
     def __init__(self, index: int = 0) -> None:
@@ -32,6 +33,12 @@ class CudaBackend(Backend):
         self._copies = Copies(self.context)
         self.sharing = CudaSharing(self.context, index)
         self.fast_paths = FastPaths(self.context.target)
+
+    @classmethod
+    def for_arch(cls, arch: str) -> Backend:
+        from adjoin_cuda.offline import OfflineBackend  # a subclass
+
+        return OfflineBackend(arch)
 
     def allocate(self, size: int) -> Buffer:
         return self._pool.allocate(size)
@@ -61,6 +68,8 @@ class CudaBackend(Backend):
         self, op: str, inputs: Sequence[Operand], outputs: Sequence[Operand], attrs: Mapping[str, Any]
     ) -> External | None:
         self.context.enter()
+        if op == "raw_kernel":
+            return launching.claim(self.context, attrs["launch"], inputs, outputs)
         return self.fast_paths.claim(op, inputs, outputs, attrs)
 
     def can_host(self, reduction: Reduction) -> bool:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from cuda.bindings import nvrtc
+from cuda.pathfinder import find_nvidia_header_directory
 
 from adjoin.backend import DiskCache
 from adjoin_cuda.codegen import Source, hopper, program_text
@@ -52,16 +53,36 @@ class Compiler:
 
     def compile(self, text: str) -> bytes:
         """Compiles a whole program, without looking on disk."""
+        return self._compile(text, self._options, [])[0]
+
+    def foreign(self, text: str, names: Sequence[str]) -> tuple[bytes, list[str]]:
+        """The code of a user's program, which may include CUDA's headers, and the symbols of `names`."""
+        options = [option for option in self._options if option != "--minimal"]
+        options += [
+            f"-I{path}" for each in ("cudart", "cccl") if (path := find_nvidia_header_directory(each))
+        ]
+        key = repr((options, names, text))
+        if (entry := self._cache.get(key)) is None:
+            code, symbols = self._compile(text, options, names)
+            entry = b" ".join(symbols) + b"\n" + code
+            self._cache.put(key, entry)
+        heading, _, code = entry.partition(b"\n")
+        return code, heading.decode().split()
+
+    def _compile(self, text: str, options: Sequence[str], names: Sequence[str]) -> tuple[bytes, list[bytes]]:
         program = _checked(nvrtc.nvrtcCreateProgram(text.encode(), b"adjoin.cu", 0, [], []))
         try:
-            flags = [option.encode() for option in self._options]
+            for name in names:
+                _checked(nvrtc.nvrtcAddNameExpression(program, name.encode()))
+            flags = [option.encode() for option in options]
             (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
                 log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
                 raise RuntimeError(f"NVRTC could not compile a kernel ({status.name}):\n{log.decode()}")
+            symbols = [_checked(nvrtc.nvrtcGetLoweredName(program, name.encode())) for name in names]
             if self._native:
-                return _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-            return _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+                return _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), symbols
+            return _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), symbols
         finally:
             nvrtc.nvrtcDestroyProgram(program)
 

@@ -126,6 +126,7 @@ from adjoin.ops.joining import concat, pad, stack
 from adjoin.ops.kernel import kernel
 from adjoin.ops.ordering import argsort, cumulative_prod, cumulative_sum, diff, sort, topk
 from adjoin.ops.products import matmul
+from adjoin.ops.raw import Output, raw_kernel
 from adjoin.ops.reductions import all, any, argmax, argmin, logsumexp, max, mean, min, prod, std, sum, var
 from adjoin.ops.repeating import meshgrid, repeat, roll, tile
 from adjoin.ops.searching import (
@@ -170,27 +171,26 @@ def __array_namespace_info__() -> NamespaceInfo:
 newaxis = None
 
 __all__ = [
-    "DType", "Device", "DeviceError", "Gradients", "Tensor", "TraceError", "UnsupportedError", "abs",
-    "acos", "acosh", "add", "all", "allow_host_fallback",
-    "allow_tf32", "any", "arange", "argmax", "argmin", "argsort", "asarray", "asin", "asinh",
-    "astype", "atan", "atan2", "atanh", "autocast", "bfloat16", "bitwise_and", "bitwise_invert",
-    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool", "broadcast_arrays",
-    "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "checkpoint", "clip", "compile", "concat",
-    "conj", "copysign", "cos", "cosh", "count_nonzero", "cumulative_prod", "cumulative_sum",
-    "custom_gradient", "detect_nan", "device", "devices", "diff", "divide", "dynamic_slice", "e", "einsum",
-    "empty", "empty_like",
-    "equal", "erf", "exp", "expand_dims", "expm1", "eye", "finfo", "flatten", "flip",
-    "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "grad",
-    "greater", "greater_equal", "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64",
-    "isdtype", "isfinite", "isin", "isinf", "isnan", "kernel", "less", "less_equal", "linalg", "linspace",
-    "load", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "meshgrid", "min",
-    "minimum", "moveaxis", "multiply", "nan", "nan_to_num", "negative", "newaxis", "nextafter", "no_grad",
-    "nonzero", "not_equal", "one_hot", "ones", "ones_like", "pad", "permute_dims", "pi", "positive", "pow",
-    "prod", "profile", "random", "real", "reciprocal", "remainder", "repeat", "reshape", "result_type",
-    "roll", "round", "rsqrt", "save", "scatter_add", "searchsorted", "sigmoid", "sign", "signbit", "sin",
-    "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes",
-    "take", "take_along_axis", "tan", "tanh", "tensordot", "testing", "tile", "topk", "tril", "triu",
-    "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse",
-    "unique_values", "unstack", "value_and_grad", "var", "vecdot", "where", "zeros", "zeros_like",
+    "DType", "Device", "DeviceError", "Gradients", "Output", "Tensor", "TraceError", "UnsupportedError",
+    "abs", "acos", "acosh", "add", "all", "allow_host_fallback", "allow_tf32", "any", "arange", "argmax",
+    "argmin", "argsort", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "autocast",
+    "bfloat16", "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil",
+    "checkpoint", "clip", "compile", "concat", "conj", "copysign", "cos", "cosh", "count_nonzero",
+    "cumulative_prod", "cumulative_sum", "custom_gradient", "detect_nan", "device", "devices", "diff",
+    "divide", "dynamic_slice", "e", "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims",
+    "expm1", "eye", "finfo", "flatten", "flip", "float16", "float32", "float64", "floor", "floor_divide",
+    "from_dlpack", "full", "full_like", "grad", "greater", "greater_equal", "hypot", "iinfo", "imag", "inf",
+    "int8", "int16", "int32", "int64", "isdtype", "isfinite", "isin", "isinf", "isnan", "kernel", "less",
+    "less_equal", "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "logaddexp", "logical_and",
+    "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum",
+    "mean", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan", "nan_to_num", "negative", "newaxis",
+    "nextafter", "no_grad", "nonzero", "not_equal", "one_hot", "ones", "ones_like", "pad", "permute_dims",
+    "pi", "positive", "pow", "prod", "profile", "random", "raw_kernel", "real", "reciprocal", "remainder",
+    "repeat", "reshape", "result_type", "roll", "round", "rsqrt", "save", "scatter_add", "searchsorted",
+    "sigmoid", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack",
+    "std", "subtract", "sum", "swapaxes", "take", "take_along_axis", "tan", "tanh", "tensordot", "testing",
+    "tile", "topk", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot",
+    "where", "zeros", "zeros_like",
 ]  # fmt: skip

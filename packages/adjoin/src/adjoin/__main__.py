@@ -5,9 +5,9 @@ import sys
 from collections.abc import Sequence
 
 from adjoin import DeviceError
-from adjoin.commands import conformance, devices
+from adjoin.commands import conformance, devices, precompile
 
-_COMMANDS = {"devices": devices, "conformance": conformance}
+_COMMANDS = {"devices": devices, "conformance": conformance, "precompile": precompile}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -20,6 +20,7 @@ from adjoin.backend.kernel import ALIGNMENT, Access, Kernel, Scatter, Store, Swe
 from adjoin.backend.matrices import Matrices, Side, as_sum
 from adjoin.backend.pool import Pool
 from adjoin.backend.program import Buffer, External, Operand, Program, Ref, Step, Strides, Work
+from adjoin.backend.raw import RawLaunch
 from adjoin.backend.sharing import HOST, Sharing
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
@@ -27,6 +28,7 @@ from adjoin.core.dtypes import DType
 __all__ = [
     "ALIGNMENT", "COMPARISONS", "HOST", "MATH", "REDUCTIONS", "VERSION", "Access", "Backend", "Buffer",
     "DType", "DiskCache", "Expr", "External", "Integers", "Kernel", "Matrices", "Memory", "Operand", "Pool",
-    "Program", "Reduction", "Ref", "Run", "Scatter", "Sharing", "Side", "Step", "Store", "Strides", "Sweep",
-    "Work", "approximate", "as_sum", "call", "cast", "const", "dtypes", "identity", "rewrite", "walk",
+    "Program", "RawLaunch", "Reduction", "Ref", "Run", "Scatter", "Sharing", "Side", "Step", "Store",
+    "Strides", "Sweep", "Work", "approximate", "as_sum", "call", "cast", "const", "dtypes", "identity",
+    "rewrite", "walk",
 ]  # fmt: skip

@@ -68,6 +68,14 @@ class Backend(ABC):
     def __init__(self, index: int = 0) -> None:
         self.index = index
 
+    @classmethod
+    def for_arch(cls, arch: str) -> "Backend":
+        """For `precompile --arch`: a backend that puts code for the hardware `arch` in its `DiskCache`.
+
+        It need not compute anything, nor finish compiling before `synchronize`.
+        """
+        raise ValueError("it takes no --arch")
+
     @abstractmethod
     def allocate(self, size: int) -> Buffer:
         """`size` bytes, which may be 0, aligned to at least 16. Raises MemoryError if there is no room."""

@@ -18,8 +18,13 @@ class DiskCache:
     """
 
     def __init__(self, backend: str, context: str) -> None:
-        self.folder = Path(os.environ.get("ADJOIN_CACHE") or platformdirs.user_cache_dir("adjoin")) / backend
+        self.folder = self.root() / backend
         self.context = context
+
+    @staticmethod
+    def root() -> Path:
+        """The folder that holds those of all backends."""
+        return Path(os.environ.get("ADJOIN_CACHE") or platformdirs.user_cache_dir("adjoin"))
 
     def get(self, source: str) -> bytes | None:
         """The code stored for `source`, if it is there and whole."""

@@ -1,0 +1,140 @@
+"""What a kernel's parameters are, and whether a call's arguments fit them."""
+
+import re
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from adjoin.backend import DType, Operand, RawLaunch, dtypes
+
+
+class Parameter(NamedTuple):
+    kind: str
+    """"pointer", "int" or "float"; "bits" where PTX does not say which; "bytes" for all else."""
+    size: int
+    element: DType | None = None
+    """What a pointer points to, if that is known."""
+
+
+_C_TYPES = {
+    "bool": dtypes.bool,
+    **dict.fromkeys(["short", "unsigned short"], dtypes.int16),
+    **dict.fromkeys(["int", "unsigned"], dtypes.int32),
+    **dict.fromkeys(["long", "unsigned long"], dtypes.int64 if struct.calcsize("l") == 8 else dtypes.int32),
+    **dict.fromkeys(["long long", "unsigned long long"], dtypes.int64),
+    "__half": dtypes.float16,
+    "__nv_bfloat16": dtypes.bfloat16,
+    "float": dtypes.float32,
+    "double": dtypes.float64,
+}
+
+PROBE = """
+struct __half; struct __nv_bfloat16;
+namespace adjoin_probe {
+template <class T> struct Type { enum { number = 0, pointer = 0 }; };
+template <class T> struct Type<const T> : Type<T> {};
+template <class T> struct Type<T*> { enum { number = Type<T>::number, pointer = 1 }; };
+template <class T> struct Type<T* __restrict__> : Type<T*> {};
+template <int...> struct List {};
+template <class... T> __device__
+List<(int(sizeof(T)) * 1000 + Type<T>::pointer * 100 + Type<T>::number)...> describe(void (*)(T...));
+template <class> __global__ void probe() {}
+"""
+"""Follows the user's source. The mangled name of `probe(kernel)` then holds a number for each parameter."""
+PROBE += "".join(
+    f"template <> struct Type<{name}> {{ enum {{ number = {number}, pointer = 0 }}; }};\n"
+    for number, name in enumerate(_C_TYPES, 1)
+)
+PROBE += "}\n"
+
+
+def probe(kernel: str) -> str:
+    return f"adjoin_probe::probe<decltype(adjoin_probe::describe({kernel}))>"
+
+
+def from_probe(mangled: str) -> list[Parameter]:
+    found = []
+    for code in map(int, re.findall(r"Li(\d+)E", mangled)):
+        size, is_pointer, dtype = code // 1000, code // 100 % 10, [None, *_C_TYPES.values()][code % 100]
+        if is_pointer:
+            found.append(Parameter("pointer", size, dtype))
+        elif dtype is not None and dtype.wide is dtype:
+            found.append(Parameter("float" if dtype.is_float else "int", size))
+        else:
+            found.append(Parameter("int" if size == 1 else "bytes", size))
+    return found
+
+
+def from_ptx(ptx: str, name: str) -> list[Parameter]:
+    code = re.sub(r"//[^\n]*|/\*.*?\*/", "", ptx, flags=re.DOTALL)
+    entries = dict(re.findall(r"\.entry\s+([\w$%]+)\s*(?:\(([^)]*)\))?", code))
+    if name not in entries:
+        raise ValueError(f"{name}: the PTX has no such kernel; it has {', '.join(entries) or 'none'}")
+    found = []
+    for text in filter(str.strip, entries[name].split(",")):
+        scalar, array = re.search(r"\.([busf])(8|16|32|64)\b", text), re.search(r"\[\s*(\d+)\s*\]", text)
+        if not scalar:
+            raise ValueError(f"{name}: cannot pass the parameter `{text.strip()}`")
+        size = int(scalar[2]) // 8
+        if array:
+            found.append(Parameter("bytes", size * int(array[1])))
+        elif re.search(r"\.ptr\b", text):
+            found.append(Parameter("pointer", size))
+        else:  # a plain .u64 may be a pointer as well
+            found.append(
+                Parameter(
+                    "float" if scalar[1] == "f" else "int" if size != 8 and scalar[1] != "b" else "bits", size
+                )
+            )
+    return found
+
+
+def packed(
+    launch: RawLaunch, parameters: Sequence[Parameter], operands: Sequence[Operand]
+) -> list[bytes | int]:
+    """For each parameter, its bytes or else the number of the buffer whose address it is."""
+    if len(launch.arguments) != len(parameters):
+        raise TypeError(
+            f"{launch.name}: the kernel takes {len(parameters)} arguments, but got {len(launch.arguments)}"
+        )
+    found = []
+    for number, (argument, parameter) in enumerate(zip(launch.arguments, parameters)):
+        try:
+            found.append(_packed(argument, parameter, operands))
+        except (TypeError, OverflowError) as error:
+            raise type(error)(f"{launch.name}: argument {number} {error}") from None
+    return found
+
+
+def _packed(argument: object, parameter: Parameter, operands: Sequence[Operand]) -> bytes | int:
+    kind, size, element = parameter
+    takes_address = kind == "pointer" or (kind, size) == ("bits", 8)
+    if isinstance(argument, RawLaunch.Pointer) and takes_address:
+        dtype = operands[argument.buffer].dtype
+        if element and dtype is not element and not _same_but_for_sign(dtype, element):
+            raise TypeError(
+                f"is {dtype}, but the kernel takes a pointer to {element}; convert it with astype"
+            )
+        return argument.buffer
+    if argument is None and takes_address:
+        return bytes(size)
+    if isinstance(argument, bytes) and len(argument) == size and kind != "pointer":
+        return argument
+    if isinstance(argument, int) and kind in ("int", "bits"):
+        if not -(2 ** (8 * size - 1)) <= argument < 2 ** (8 * size):
+            raise OverflowError(f"is {argument}, which does not fit the kernel's {8 * size} bits")
+        return argument.to_bytes(size, "little", signed=argument < 0)
+    if isinstance(argument, int | float) and kind in ("float", "bits") and size in (4, 8):
+        with np.errstate(over="ignore"):
+            return np.array(argument, f"f{size}").tobytes()
+    given = "a tensor" if isinstance(argument, RawLaunch.Pointer) else repr(argument)
+    wanted = {"pointer": "a tensor", "bytes": f"{size} bytes"}.get(
+        kind, f"a {8 * size}-bit {kind.replace('bits', 'value')}"
+    )
+    raise TypeError(f"is {given}, but the kernel takes {wanted}")
+
+
+def _same_but_for_sign(a: DType, b: DType) -> bool:
+    return a.is_integer and b.is_integer and a.itemsize == b.itemsize
