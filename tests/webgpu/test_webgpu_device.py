@@ -187,6 +187,14 @@ def test_memory_is_counted_and_reused(device):
     assert device.memory().used == before.used
 
 
+def test_memory_that_was_freed_with_a_cycle_is_still_good():
+    cycle = [aj.asarray(np.zeros(777, np.float32))]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    assert aj.ones(777).sum().item() == 777
+
+
 def test_threads_get_their_own_results(device):
     def count(start):
         x = aj.asarray([start], device=device)

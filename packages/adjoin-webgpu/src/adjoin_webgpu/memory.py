@@ -30,6 +30,7 @@ class _Lease:
         self.pool, self.lease, self.size = pool, lease, size
 
     def __del__(self) -> None:
+        self.pool.lent.discard(self.lease)
         self.pool.release(self.lease, self.size)
 
 
@@ -40,11 +41,14 @@ class Allocator(Pool[wgpu.GPUBuffer]):
         self._largest: int = queue.device.limits["max-buffer-size"] // ALIGNMENT * ALIGNMENT
         super().__init__(_LEAST_CACHE)
         self._queue = queue
+        self.lent: set[tuple[wgpu.GPUBuffer, int]] = set()
+        """Blocks in use. Were one held only by a cycle, the collector would close it on its way back here."""
         self.bind_groups: dict[Hashable, wgpu.GPUBindGroup] = {}
         """Those made lately. They keep their blocks alive, so they go when the cached blocks do."""
 
     def allocate(self, size: int) -> Buffer:
         lease = self.take(size)
+        self.lent.add(lease)
         # WebGPU does not tell how much memory there is, so the cache grows with the need.
         self.cache_limit = max(2 * self.peak, _LEAST_CACHE)
         return Buffer(lease[0], 0, size, _Lease(self, lease, size))
