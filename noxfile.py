@@ -3,6 +3,7 @@
 Arguments after `--` go to the task's command, as in `nox -s demo -- --text book.txt`.
 """
 
+import os
 import re
 import shutil
 import sys
@@ -21,6 +22,7 @@ PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")
 GPU = shutil.which("nvidia-smi") is not None  # it comes with the driver
 CUDA_WHEELS = sys.platform in ("linux", "win32")
 PYTEST = "pytest", "--numprocesses=auto", "--maxprocesses=4"
+ADAPTER = "import adjoin; adjoin.device('webgpu')"
 
 
 def groups(*names):
@@ -62,6 +64,20 @@ def tests_cuda(session):
         session.log("there is no NVIDIA driver: CUDA kernels will be compiled, but not run")
         install(session, *groups("test", "nvrtc"), cuda="adjoin-cuda")
     session.run(*PYTEST, f"--device={'cuda' if GPU else 'nvrtc'}", "--ignore=tests/cpu", *session.posargs)
+
+
+@nox.session(name="tests-webgpu")
+def tests_webgpu(session):
+    """Run adjoin-webgpu's own tests, and each op's first sample. Takes other tests to run in their place."""
+    install(session, "--editable=./packages/adjoin-webgpu", *groups("test"))
+    lack = session.run("python", "-c", ADAPTER, silent=True, success_codes=[0, 1]).partition("DeviceError:")[
+        2
+    ]
+    if lack:
+        (session.error if os.environ.get("CI") else session.skip)(lack.strip())
+    # Mesa's software driver spends most of the time on compiling, and less when it does not optimise.
+    sample = "tests/webgpu", "tests/test_conformance.py", "-k=test_webgpu or (test_values and -0-float32)"
+    session.run(*PYTEST, "--device=webgpu", *(session.posargs or sample), env={"GALLIVM_PERF": "nopt"})
 
 
 @nox.session(name="tests-onnx")
