@@ -10,7 +10,8 @@ from scalar_cases import elementwise, exact_ops, load, math_inputs, pairs, sampl
 from adjoin.backend import MATH, call, cast, dtypes
 from adjoin.partial.scalars import decomposed
 from adjoin.testing.reference import ReferenceBackend
-from adjoin_webgpu import WebGpuBackend
+from adjoin_webgpu import WebGpuBackend, linking
+from adjoin_webgpu.codegen import module_text
 
 TYPES = [dtype for dtype in dtypes.ALL if dtype in WebGpuBackend.dtypes]
 INTEGERS = [dtype for dtype in TYPES if dtype.is_integer]
@@ -78,7 +79,18 @@ def test_casts(runner, source):
     )
 
 
-def test_quotients_and_remainders_are_exact(runner):
+@pytest.mark.parametrize("error", [0, 2, -2])
+def test_quotients_and_remainders_are_exact(monkeypatch, error):
+    """Software divides exactly, so a GPU's `error` in ulp is put in by hand."""
+
+    def with_error(shader):
+        rough = f"bitcast<f32>(bitcast<i32>(rough_quotient(a, b)) + ({error}));"
+        head, found, tail = module_text(shader).partition("rough_quotient(a, b);")
+        assert found
+        return head + rough + tail
+
+    monkeypatch.setattr(linking, "module_text", with_error)
+    runner = Runner(WebGpuBackend(), generic=True)
     rng = np.random.default_rng(0)
     x, y = (rng.standard_normal((2, 50_000)) * 2.0 ** rng.integers(-25, 25, (2, 50_000))).astype(np.float32)
     whole = pairs(np.arange(1, 256, dtype=np.float32))

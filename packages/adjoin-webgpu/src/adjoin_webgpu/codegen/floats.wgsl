@@ -32,10 +32,14 @@ fn carry(total: ptr<function, f32>, part: ptr<function, f32>) {
     *total = sum;
 }
 
+fn rough_quotient(a: f32, b: f32) -> f32 {
+    let scale = select(1.0, 0.25, exponent(b) > 251u);  // the reciprocal must not underflow
+    return keep(a * scale) / keep(b * scale);
+}
+
 // A GPU's quotient is a few ulp off, so that 6 / 3 need not be 2. The remainder, in integers, mends that.
 fn div_float32(a: f32, b: f32) -> f32 {
-    let scale = select(1.0, 0.25, exponent(b) > 251u);  // the reciprocal must not underflow
-    let q = keep(a * scale) / keep(b * scale);
+    let q = rough_quotient(a, b);
     let shift = 150u + exponent(a) - exponent(b) - exponent(q);
     let rest = bitcast<i32>((mantissa(a) << shift) - mantissa(q) * mantissa(b));
     let ulp = bitcast<f32>((bitcast<u32>(q) & 0xff800000u) - (23u << 23u));
