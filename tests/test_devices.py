@@ -57,7 +57,7 @@ def test_importing_loads_no_backend_and_starts_no_thread():
     code = "import sys, threading, adjoin, adjoin.testing; print(threading.active_count(), *sys.modules)"
     threads, *modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert threads == "1"
-    assert not {"adjoin_cpu", "adjoin_cuda", "llvmlite", "cupy", "pytest"} & set(modules)
+    assert not {"adjoin_cpu", "adjoin_cuda", "llvmlite", "cupy", "pytest", "ml_dtypes"} & set(modules)
 
 
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x.T, lambda x: x[1:, ::2], lambda x: x[:0]])

@@ -1,9 +1,9 @@
 """Element types, and the rules that combine them."""
 
 import builtins
+from functools import cached_property
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -14,12 +14,9 @@ Kind = Literal["bool", "int", "uint", "float"]
 class DType:
     """An element type. There is one object for each, so `is` compares them."""
 
-    __slots__ = ("is_float", "is_integer", "itemsize", "kind", "name", "numpy")
-
-    def __init__(self, scalar: type, kind: Kind) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(scalar)
-        self.name = self.numpy.name
-        self.itemsize = self.numpy.itemsize
+    def __init__(self, kind: Kind, bits: int, name: str | None = None) -> None:
+        self.name = name or f"{kind}{bits}"
+        self.itemsize = bits // 8
         self.kind = kind
         self.is_float = kind == "float"
         self.is_integer = kind in ("int", "uint")
@@ -29,6 +26,15 @@ class DType:
 
     def __reduce__(self) -> str:
         return self.name
+
+    @cached_property
+    def numpy(self) -> np.dtype[Any]:
+        """NumPy's type for it."""
+        if self is not bfloat16:
+            return np.dtype(self.name)
+        import ml_dtypes  # it takes longer to import than NumPy and adjoin together
+
+        return np.dtype[Any](ml_dtypes.bfloat16)
 
     @property
     def wide(self) -> "DType":
@@ -44,19 +50,19 @@ class DType:
         return (-np.inf, np.inf) if self.is_float else (False, True)
 
 
-bool = DType(np.bool_, "bool")
-int8 = DType(np.int8, "int")
-int16 = DType(np.int16, "int")
-int32 = DType(np.int32, "int")
-int64 = DType(np.int64, "int")
-uint8 = DType(np.uint8, "uint")
-uint16 = DType(np.uint16, "uint")
-uint32 = DType(np.uint32, "uint")
-uint64 = DType(np.uint64, "uint")
-float16 = DType(np.float16, "float")
-bfloat16 = DType(ml_dtypes.bfloat16, "float")
-float32 = DType(np.float32, "float")
-float64 = DType(np.float64, "float")
+bool = DType("bool", 8, "bool")
+int8 = DType("int", 8)
+int16 = DType("int", 16)
+int32 = DType("int", 32)
+int64 = DType("int", 64)
+uint8 = DType("uint", 8)
+uint16 = DType("uint", 16)
+uint32 = DType("uint", 32)
+uint64 = DType("uint", 64)
+float16 = DType("float", 16)
+bfloat16 = DType("float", 16, "bfloat16")
+float32 = DType("float", 32)
+float64 = DType("float", 64)
 
 ALL = (bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32, float64)
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
@@ -64,14 +70,14 @@ _BY_NAME = {dtype.name: dtype for dtype in ALL}
 
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """adjoin's type for a NumPy dtype of either byte order."""
-    if dtype.name not in _BY_NAME:
+    if (found := _BY_NAME.get(dtype.name)) is None:
         raise TypeError(f"adjoin has no dtype for {dtype}; it has {', '.join(_BY_NAME)}")
-    return _BY_NAME[dtype.name]
+    return found
 
 
 def converted(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """A host array as `dtype`. Floats become integers as on a device: they saturate, and NaN gives 0."""
-    if not (dtype.is_integer and (array.dtype.kind == "f" or array.dtype == bfloat16.numpy)):
+    if not (dtype.is_integer and (array.dtype.kind == "f" or array.dtype.name == bfloat16.name)):
         return array.astype(dtype.numpy, copy=False)
     low, high = (np.array(limit, dtype.numpy) for limit in dtype.limits)
     array = np.nan_to_num(array.astype(np.float64))

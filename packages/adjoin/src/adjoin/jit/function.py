@@ -1,6 +1,7 @@
 """`aj.compile`: finding the trace that holds for a call, or making one."""
 
 import functools
+import gc
 import sys
 import threading
 import warnings
@@ -139,7 +140,13 @@ class Compiled(Generic[P, R]):
                 return trace.replay(tensors)
             reason = f"a change in {difference}"
         if len(self._traces) < self._max_traces:
-            return self._trace(key, reason, roots, tensors, args, kwargs)
+            collecting = gc.isenabled()
+            try:
+                gc.disable()  # it would search the growing graph over and over, for a third of all the time
+                return self._trace(key, reason, roots, tensors, args, kwargs)
+            finally:
+                if collecting:
+                    gc.enable()
         if not self._warned:
             self._warned = True
             ((usual, _),) = Counter([reason, *(trace.reason for trace in self._traces[1:])]).most_common(1)

@@ -3,7 +3,6 @@
 import functools
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from adjoin.core import dtypes
@@ -50,6 +49,8 @@ def finfo(type: DType | Tensor, /) -> FloatInfo:
     dtype = _dtype_of("finfo", type)
     if not dtype.is_float:
         raise TypeError(f"finfo: {dtype} is not floating-point; use iinfo for integers")
+    import ml_dtypes  # slow to import
+
     info = ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
     return FloatInfo(
         info.bits, float(info.eps), float(info.max), float(info.min), float(info.smallest_normal), dtype

@@ -2,7 +2,6 @@
 
 from typing import Any, Literal
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -23,6 +22,8 @@ def precise(array: Array) -> Array:
 
 def float_info(dtype: DType) -> "np.finfo[Any]":
     """As `np.finfo`, and for bfloat16 too."""
+    import ml_dtypes  # slow to import
+
     return ml_dtypes.finfo(dtype.numpy)  # type: ignore[no-untyped-call]
 
 
