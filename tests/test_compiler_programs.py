@@ -29,6 +29,7 @@ SIZES = [3, 2, 4, 1, 6, 12, 17, 1, 2, 3, 4, 5, 8, 33, 0]
 DTYPES = (
     [aj.float32] * 6 + [aj.float64] * 4 + [aj.float16, aj.bfloat16, aj.int32, aj.int64, aj.uint8, aj.bool]
 )
+LARGE = [(130, 64), (2, 4099), (1030, 5), (257, 33), (3, 48, 70), (96, 96), (8, 16, 40)]
 LAYOUTS = [aj.asarray, aj.asarray, layouts.transposed, layouts.sliced, layouts.misaligned]
 TINY = 2.0**-100
 EXAGGERATION = 8
@@ -47,7 +48,11 @@ MOVES = [
     "xp.argmax({x}, axis={axis}, keepdims={flag})",
     "xp.sort({x}, axis={axis})",
     "xp.tril({x}.mT)",
-    "relu({x})",
+    "xp.take_along_axis({x}, xp.argmax({y}, axis={axis}, keepdims=True), axis={axis})",
+    "xp.repeat({x}, 2, axis={axis})",
+    "{x} // 3",
+    "F.relu({x})",
+    "detached({x})",
 ]
 """Steps that round nothing."""
 SUMS = [
@@ -65,7 +70,13 @@ SUMS = [
     "xp.sum({x}, axis={axes}, keepdims={flag})",
     "{x} - xp.mean({x}, axis={axes}, keepdims=True)",
     "{x} / xp.sqrt(xp.var({x}, axis={axes}, keepdims=True) + 1)",
-    "softmax({x}, {axis})",
+    "F.softmax({x}, {axis})",
+    "F.layer_norm({x}, {x}.shape[-1], {y}.reshape(-1, {x}.shape[-1])[-1], eps=0.5)",
+    "F.linear({x}, {y}.reshape(-1, {x}.shape[-1])[:{few}], {z}.reshape(-1)[:{few}])",
+    "F.scaled_dot_product_attention({x}, {y}, {z}, is_causal={flag})",
+    "F.conv1d({x}, {y}[:{few}, :, :{reach}], stride={stride}, padding={small})",
+    "F.cross_entropy({x}, xp.argmax({y}, axis=-1), reduction='none', axis=-1)",
+    "xp.checkpoint(lambda x, y: xp.tanh(x * y) * x)({x}, {y})",
     "xp.cumulative_sum({x}, axis={axis})",
     "xp.concat([{x}, {y}], axis={axis})",
     "xp.stack([{x}, {y}, {x}], axis={axis})",
@@ -104,7 +115,7 @@ def increased(x, key, value):
     return x
 
 
-ADJOIN = {"xp": aj, "relu": F.relu, "softmax": F.softmax}
+ADJOIN = {"xp": aj, "F": F, "detached": aj.Tensor.detach}
 ADJOIN |= {"at": np.s_, "assigned": assigned, "increased": increased}
 
 
@@ -118,9 +129,30 @@ def extreme(find, x, axis, keepdims):
     return best if keepdims else best.squeeze(axis)
 
 
-def reference_softmax(x, axis):
+def softmax(x, axis):
     powers = np.exp(x - x.real.max(axis, keepdims=True))
     return powers / powers.sum(axis, keepdims=True)
+
+
+def layer_norm(x, size, weight, eps):
+    x = x - x.mean(-1, keepdims=True)
+    return x / np.sqrt((x * x).mean(-1, keepdims=True) + eps) * weight
+
+
+def attention(q, k, v, is_causal):
+    scores = q @ k.mT / np.sqrt(q.shape[-1])
+    hidden = np.triu(np.ones(scores.shape[-2:], bool), 1) & is_causal
+    return softmax(np.where(hidden, -1e30, scores), -1) @ v
+
+
+def conv1d(x, weight, stride, padding):
+    padded = np.pad(x, [(0, 0), (0, 0), (padding, padding)])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, weight.shape[2], axis=2)
+    return np.einsum("nclk,ock->nol", windows[:, :, ::stride], weight)
+
+
+def cross_entropy(x, labels, reduction, axis):
+    return -np.log(np.take_along_axis(softmax(x, axis), np.asarray(labels)[..., None], axis)[..., 0])
 
 
 class Reference(types.SimpleNamespace):
@@ -138,9 +170,18 @@ REFERENCE = ADJOIN | {
         sort=lambda x, axis: np.take_along_axis(x, np.argsort(x.real, axis, stable=True), axis),
         var=lambda x, **options: np.mean((x - np.mean(x, **options)) ** 2, **options),
         astype=lambda x, dtype: x,
+        checkpoint=lambda function: function,
     ),
-    "relu": lambda x: np.where(x.real > 0, x, 0),
-    "softmax": reference_softmax,
+    "F": types.SimpleNamespace(
+        relu=lambda x: np.where(x.real > 0, x, 0),
+        linear=lambda x, weight, bias: x @ weight.T + bias,
+        softmax=softmax,
+        layer_norm=layer_norm,
+        scaled_dot_product_attention=attention,
+        conv1d=conv1d,
+        cross_entropy=cross_entropy,
+    ),
+    "detached": np.real,
     "assigned": lambda x, key, value: assigned(x.astype(np.result_type(x, value)), key, value),
 }
 
@@ -236,6 +277,9 @@ class Blanks(dict):
         fill = {
             "flag": lambda: pick([False, True]),
             "small": lambda: pick([2, 3, 1, 0]),
+            "few": lambda: pick([4, 1, 17, 32]),
+            "reach": lambda: pick([3, 1, 2]),
+            "stride": lambda: pick([1, 2]),
             "dtype": lambda: pick(self.usable),
             "distribution": lambda: pick(["uniform", "normal"]),
             "axis": lambda: pick(axes),
@@ -256,9 +300,8 @@ class Blanks(dict):
 @st.composite
 def programs(draw, usable):
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))
-    shape = draw(
-        st.lists(st.sampled_from(SIZES), min_size=1, max_size=3).filter(lambda s: math.prod(s) < 2000)
-    )
+    small = st.lists(st.sampled_from(SIZES), min_size=1, max_size=3).filter(lambda s: math.prod(s) < 2000)
+    shape = draw(st.sampled_from(LARGE) if draw(st.integers(0, 9)) == 5 else small)
     kinds = [draw(st.sampled_from(usable if i else [x for x in usable if x.is_float])) for i in range(INPUTS)]
     arrays = [(rng.normal(size=shape) if x.is_float else rng.integers(4, size=shape)) for x in kinds]
     arrays = [array.astype(dtype.numpy) for array, dtype in zip(arrays, kinds)]
@@ -267,21 +310,26 @@ def programs(draw, usable):
     steps = []
 
     def add(code, rounds=True):
-        """Adds a step, unless NumPy has no result for it, or adjoin none for its dtypes."""
+        """Adds a step, unless it has no result. Only layers may refuse shapes that NumPy takes."""
+        refusal = value = None
+        try:
+            with aj.device("meta"):
+                spec = eval(code, ADJOIN | specs)
+            if spec.size > 20_000 or spec.ndim > 5 or ("attention" in code and spec.shape[-2] > 300):
+                return
+        except (ValueError, IndexError, TypeError) as error:
+            if isinstance(error, TypeError) or "F." in code:
+                return
+            refusal = error
         try:
             with np.errstate(all="raise", under="ignore"):
                 value = None if "random" in code else np.asarray(eval(code, REFERENCE | values))
         except (ValueError, IndexError, TypeError, FloatingPointError, RuntimeWarning):
             return
-        try:
-            with aj.device("meta"):
-                spec = eval(code, ADJOIN | specs)
-        except TypeError:
-            return
+        assert refusal is None, code
         value = stored(rng.random(spec.shape) if value is None else value, spec.dtype)
         assert value.shape == spec.shape, code
-        is_tame = value.size <= 20_000 and value.ndim <= 5 and abs(value).max(initial=0) < 100
-        if spec.dtype in usable and (is_tame or "loss" in code):
+        if spec.dtype in usable and (abs(value).max(initial=0) < 100 or "loss" in code):
             operands = [specs[name].dtype for name in compile(code, "", "eval").co_names if name in specs]
             steps.append(Step(code, spec.shape, spec.dtype, rounds * rounding(spec.dtype, *operands)))
             values[f"v{len(values)}"], specs[f"v{len(specs)}"] = value, spec
