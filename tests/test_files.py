@@ -202,6 +202,9 @@ def test_shards_load_through_their_index(tmp_path):
     index.write_text(json.dumps({"weight_map": homes}))
     assert plain(aj.load(index)) == plain(arrays)
 
+    index.write_text("\n " + index.read_text(), "utf-8-sig")
+    assert plain(aj.load(index)) == plain(arrays)
+
     for contents, message in [
         ({"weight_map": homes | {"d": "2.safetensors"}}, "shard '2.safetensors' has no tensor 'd'"),
         ({"weight_map": {"a": index.name}}, "shard .* is not safetensors"),
@@ -287,6 +290,7 @@ BAD_FILES = {
     "npy of complex numbers": (written(np.save, np.ones(1, "c8")), "no dtype for complex64"),
     "cut npy": (written(np.save, np.ones(9))[:-1], "greater than file size"),
     "cut npz": (written(np.savez, np.ones(9))[:-30], "zip file that is cut short"),
+    "false npz shape": (zipped("x.npy", HUGE_NPY), "'x.npy' claims the shape"),
     "false npy shape": (HUGE_NPY, "greater than file size"),
 }
 
@@ -297,6 +301,40 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(path, case):
     path.write_bytes(contents)
     with pytest.raises(ValueError, match=f"load: cannot read .*{path.name}: .*{cause}"):
         aj.load(path)
+
+
+@pytest.mark.parametrize("write", [aj.save, lambda path, nest: np.savez_compressed(path, **nest["model"])])
+def test_no_damage_goes_unseen(tmp_path, write):
+    path = tmp_path / "run.npz"
+    write(path, {"model": {"weight": np.arange(6, dtype="f4").reshape(2, 3)}, "step": 12})
+    whole, expected = path.read_bytes(), plain(aj.load(path))
+    for place in range(len(whole)):
+        flips = [whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :] for bit in (1, 128)]
+        for damaged in whole[:place], *flips:
+            path.write_bytes(damaged)
+            try:
+                assert plain(aj.load(path)) == expected
+            except ValueError as error:
+                assert str(error).startswith("load: cannot read")
+
+
+def test_any_byte_but_zero_is_true(path):
+    path.write_bytes(one_byte(dtype="BOOL")[:-1] + b"\2")
+    assert aj.load(path)["x"].astype(aj.int32).tolist() == [1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_loading_holds_one_tensor_on_the_host_at_a_time(path, monkeypatch):
+    size, seen, meta = 1 << 22, [], aj.device("meta")
+
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+    aj.save(path, [np.ones(size, np.uint8)] * 16)
+    monkeypatch.setattr(meta.backend, "upload", lambda _, data: seen.append(int(data.max()) * resident()))
+    before = resident()
+    aj.load(path, meta)
+    assert len(seen) == 16 and max(seen) - before < 3 * size
 
 
 def test_bad_paths_are_refused(tmp_path):

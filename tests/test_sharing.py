@@ -166,3 +166,18 @@ def test_clones_keep_their_kind_their_tags_and_their_ties(clone):
     assert first is second and type(first) is nn.Parameter and first.requires_grad
     assert (first.dtype, first.tolist(), first.decays) == (aj.bfloat16, p.tolist(), False)
     assert (shape_only.shape, shape_only.device) == ((10**6, 10**6), aj.device("meta"))
+
+
+def test_memory_of_an_unknown_device_comes_as_its_owners_copy():
+    class Remote:
+        def __dlpack_device__(self):
+            return 8, 0
+
+        def __dlpack__(self, *, max_version, dl_device=None, copy=None):
+            if dl_device != (1, 0) or copy is False:
+                raise BufferError("this needs a copy")
+            return np.arange(3).__dlpack__(max_version=max_version)
+
+    assert aj.from_dlpack(Remote()).tolist() == aj.asarray(Remote()).tolist() == [0, 1, 2]
+    with pytest.raises(BufferError, match="no installed device"):
+        aj.from_dlpack(Remote(), copy=False)

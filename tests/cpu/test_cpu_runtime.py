@@ -12,7 +12,7 @@ import pytest
 
 from adjoin.backend import Access, Expr, External, Kernel, Program, Ref, Step, Store, call, const, dtypes
 from adjoin_cpu import CpuBackend, dispatch
-from adjoin_cpu.cores import quotas, thread_count
+from adjoin_cpu.cores import memory_limit, quotas, thread_count
 from adjoin_cpu.jit import Jit, object_code
 from adjoin_cpu.target import choose, named
 
@@ -205,3 +205,22 @@ def test_container_quotas(tmp_path, membership, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert list(quotas(tmp_path, tmp_path / "membership")) == cores
+
+
+@pytest.mark.parametrize(("group", "expected"), [("max", 5120), ("2048", 3072)])
+def test_the_memory_limit_of_a_container(tmp_path, group, expected):
+    files = {"proc/meminfo": "MemTotal: 4 kB\nSwapTotal: 1 kB", "proc/self/cgroup": "0::/job"}
+    for name, text in {**files, "sys/fs/cgroup/job/memory.max": group}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (memory_limit(tmp_path), memory_limit(tmp_path / "elsewhere")) == (expected, None)
+
+
+def test_blocks_that_pass_the_limit_together_are_refused():
+    backend = CpuBackend()
+    backend.allocator.limit = 1 << 20
+    first = backend.allocate(600_000)
+    with pytest.raises(MemoryError):
+        backend.allocate(500_000)
+    del first
+    assert len(backend.allocate(500_000).data) >= 500_000

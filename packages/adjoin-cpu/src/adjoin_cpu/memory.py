@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adjoin.backend import Pool
+from adjoin_cpu.cores import memory_limit
 from adjoin_cpu.target import CACHE_LINE
 
 Block = tuple[int, NDArray[np.uint8], int]
@@ -56,9 +57,9 @@ class _Allocation(Buffer):
 class Allocator(Pool[Block]):
     def __init__(self) -> None:
         physical = _physical_memory()
-        super().__init__(physical // 8 if physical else 1 << 30)
-        # Systems that promise any amount would kill the process later. The factor leaves room for swap.
-        self.size_limit = 4 * physical if physical else 1 << 47
+        # Systems promise more than they have, and kill the process later. The factor is for growing swap.
+        self.limit = memory_limit() or (4 * physical if physical else 1 << 47)
+        super().__init__(min(physical or 8 << 30, self.limit) // 8)
 
     def allocate(self, size: int) -> Buffer:
         lease = self.take(size)
@@ -68,7 +69,7 @@ class Allocator(Pool[Block]):
         return buffer
 
     def create(self, size: int, capacity: int) -> Block:
-        if size <= self.size_limit:
+        if self.used + self.cached + size <= self.limit:
             with contextlib.suppress(MemoryError):
                 return aligned_bytes(capacity)
         raise MemoryError(f"cpu: cannot allocate {size:,} bytes, with {self.used:,} in use")

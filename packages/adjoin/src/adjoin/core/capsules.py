@@ -77,6 +77,8 @@ class Exposed:
     dtype: DType
     readonly: bool
     owner: object
+    device: tuple[int, int] | None = None
+    """Where a capsule says that the memory is."""
 
     @staticmethod
     def of(capsule: object) -> "Exposed":
@@ -89,7 +91,8 @@ class Exposed:
         shape = tuple(tensor.shape[: tensor.ndim])
         strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
         readonly = header is not None and bool(header.flags & _READ_ONLY)
-        return Exposed((tensor.data or 0) + tensor.byte_offset, shape, strides, dtype, readonly, capsule)
+        address, device = (tensor.data or 0) + tensor.byte_offset, (tensor.device_type, tensor.device_id)
+        return Exposed(address, shape, strides, dtype, readonly, capsule, device)
 
     @property
     def __array_interface__(self) -> dict[str, Any]:

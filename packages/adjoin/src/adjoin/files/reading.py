@@ -1,11 +1,14 @@
 """Reading safetensors and NumPy files, one tensor at a time. A file's kind shows in its first bytes."""
 
+import codecs
 import json
+import math
 import os
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
+from tokenize import TokenError
+from typing import IO, Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +18,15 @@ from adjoin.core.device import Device
 from adjoin.core.device import device as find_device
 from adjoin.core.dtypes import from_numpy
 from adjoin.core.tensor import Tensor
-from adjoin.files.structure import CODES, METADATA, check_version, put_together
+from adjoin.files.structure import (
+    CHECKSUM_KEY,
+    CODES,
+    MAX_HEADER,
+    METADATA,
+    Checksum,
+    check_version,
+    put_together,
+)
 from adjoin.ops.host import asarray
 
 _PICKLE = (
@@ -27,7 +38,10 @@ _REFUSED = {
     (b"version https://git-lfs",): "it is a Git LFS pointer, not the data; fetch that with `git lfs pull`",
 }
 _DTYPES = {code: dtype for dtype, code in CODES.items()}
-_DAMAGE = ValueError, TypeError, EOFError, RecursionError, SafetensorError, zipfile.BadZipFile, zlib.error
+_ENCRYPTED, _METHODS = 1, (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_MAX_COMPRESSION = 1032  # the most that deflate can reach
+_DAMAGE: tuple[type[Exception], ...] = ValueError, TypeError, EOFError, RecursionError, OverflowError
+_DAMAGE += SafetensorError, zipfile.BadZipFile, zlib.error, NotImplementedError, SyntaxError, TokenError
 
 
 def load(path: str | os.PathLike[str], device: Device | str | None = None) -> Any:
@@ -53,7 +67,7 @@ def _read(path: Path, device: Device, shard: bool) -> Any:
         return _tensor(np.load(path, mmap_mode="r", allow_pickle=False), device)
     if start.startswith(b"PK"):
         return _npz(path, device)
-    if start.startswith(b"{") and path.suffix == ".json" and not shard:
+    if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") and path.suffix == ".json" and not shard:
         return _shards(path, device)
     for signatures, reason in _REFUSED.items():
         if start.startswith(signatures):
@@ -62,6 +76,8 @@ def _read(path: Path, device: Device, shard: bool) -> Any:
 
 
 def _tensor(array: NDArray[Any], device: Device) -> Tensor:
+    if array.dtype == bool:  # kernels rely on 0 and 1
+        array = array.view(np.uint8) != 0
     return asarray(array, dtype=from_numpy(array.dtype), device=device)
 
 
@@ -77,33 +93,62 @@ def _safetensors(path: Path, device: Device) -> Any:
         start = 8 + int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(start - 8))
         header.pop(METADATA, None)
-        # From a mapping the data is copied once, where the library would copy it first.
-        data, tensors = np.memmap(file, np.uint8, "r")[start:].view(np.ndarray), {}
+        tensors, checksum = {}, Checksum(metadata)
         for name, entry in header.items():
             if entry["dtype"] not in _DTYPES:
                 raise ValueError(f"{name!r} is of dtype {entry['dtype']}, which adjoin does not have")
-            stored = data[slice(*entry["data_offsets"])].view(_DTYPES[entry["dtype"]].numpy)
-            tensors[name] = _tensor(stored.reshape(entry["shape"]), device)
+            data = _mapped(file, *[start + offset for offset in entry["data_offsets"]])
+            data = data.view(_DTYPES[entry["dtype"]].numpy).reshape(entry["shape"])
+            if CHECKSUM_KEY in metadata:
+                checksum.add(name, data)
+            tensors[name] = _tensor(data, device)
+    if metadata.get(CHECKSUM_KEY, str(checksum)) != str(checksum):
+        raise ValueError("it has been damaged or changed since it was saved: its checksum does not match")
     return put_together(tensors, metadata)
+
+
+def _mapped(file: BinaryIO, start: int, end: int) -> NDArray[np.uint8]:
+    """A mapping saves a copy. One for each tensor lets its pages go as soon as it has been read."""
+    if start == end:
+        return np.empty(0, np.uint8)
+    return np.memmap(file, np.uint8, "r", start, end - start).view(np.ndarray)
+
+
+def _check_npy_size(member: IO[bytes], size: int) -> None:
+    """NumPy would allocate whatever the header claims."""
+    is_first = np.lib.format.read_magic(member) == (1, 0)
+    read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+    shape, _, dtype = read(member)
+    if math.prod(shape) * dtype.itemsize > size and not dtype.hasobject:
+        raise ValueError(f"{member.name!r} claims the shape {shape}, but holds only {size:,} bytes")
+    member.seek(0)
 
 
 def _npz(path: Path, device: Device) -> dict[str, Tensor]:
     if not zipfile.is_zipfile(path):
         raise ValueError("it is a zip file that is cut short or damaged")
-    tensors = {}
+    tensors, limit = {}, _MAX_COMPRESSION * path.stat().st_size
     with zipfile.ZipFile(path) as archive:
         for name in archive.namelist():
             if not name.endswith(".npy"):
                 raise ValueError(
                     _PICKLE if name.endswith(".pkl") else f"it is a zip file with {name!r} in it"
                 )
-            with archive.open(name) as member:
+            info = archive.getinfo(name)
+            if info.flag_bits & _ENCRYPTED or info.header_offset < 0 or info.compress_type not in _METHODS:
+                raise ValueError(
+                    f"{name!r} is damaged, encrypted, or packed in a way that NumPy does not use"
+                )
+            with archive.open(info) as member:
+                _check_npy_size(member, min(info.file_size, limit))
                 array = np.lib.format.read_array(member, allow_pickle=False)
             tensors[name.removesuffix(".npy")] = _tensor(array, device)
     return tensors
 
 
 def _shards(path: Path, device: Device) -> dict[str, Tensor]:
+    if path.stat().st_size > MAX_HEADER:
+        raise ValueError(f"it is JSON of over {MAX_HEADER:,} bytes, too long for an index of shards")
     homes = json.loads(path.read_bytes()).get("weight_map")
     if not isinstance(homes, dict):
         raise ValueError('it is JSON, but has no "weight_map" as an index of shards does')

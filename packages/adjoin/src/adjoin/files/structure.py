@@ -2,6 +2,7 @@
 
 import json
 import math
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,16 +22,34 @@ METADATA = "__metadata__"
 """The one name that safetensors keeps for itself."""
 VERSION = "1"
 _VERSION_KEY, _NEST_KEY = "adjoin.version", "adjoin.nest"
+CHECKSUM_KEY = "adjoin.checksum"
+MAX_HEADER = 100_000_000  # safetensors reads no longer one
 _MAX_DEPTH = 64
 
 
+class Checksum:
+    """Of a nest and its tensors. Their order does not count, so another program may rearrange the file."""
+
+    def __init__(self, metadata: Mapping[str, str]) -> None:
+        self._sum = zlib.crc32(metadata.get(_NEST_KEY, "").encode())
+
+    def add(self, name: str, data: NDArray[Any]) -> None:
+        """Takes in a tensor, which is in C order."""
+        title = " ".join([name, CODES[dtypes.from_numpy(data.dtype)], *map(str, data.shape)])
+        self._sum ^= zlib.crc32(data.reshape(-1).view(np.uint8).data, zlib.crc32(title.encode()))
+
+    def __str__(self) -> str:
+        return f"{self._sum:08x}"
+
+
 def take_apart(nest: Any) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays in `nest` by name, and the metadata, which a flat dict of arrays does without."""
+    """The arrays in `nest` by name, and the metadata but for its checksum. A flat dict has none."""
     arrays: dict[str, Array] = {}
     encoded = _encode(nest, (), arrays)
     if encoded == {"dict": [[name, {"tensor": name}] for name in arrays]}:
         return arrays, {}
-    return arrays, {_VERSION_KEY: VERSION, _NEST_KEY: json.dumps(encoded, separators=(",", ":"))}
+    text = json.dumps(encoded, separators=(",", ":"))
+    return arrays, {_VERSION_KEY: VERSION, CHECKSUM_KEY: "0" * 8, _NEST_KEY: text}
 
 
 def _encode(value: Any, path: tuple[Key, ...], arrays: dict[str, Array]) -> Any:
@@ -80,7 +99,7 @@ def check_version(metadata: Mapping[str, str]) -> None:
 
 def put_together(tensors: dict[str, Tensor], metadata: Mapping[str, str]) -> Any:
     """Undoes `take_apart`."""
-    if _VERSION_KEY not in metadata:
+    if {_VERSION_KEY, _NEST_KEY}.isdisjoint(metadata):
         return tensors
     unused = dict(tensors)
     try:

@@ -13,9 +13,7 @@ import numpy as np
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 from adjoin.core.tensor import Tensor
-from adjoin.files.structure import CODES, METADATA, Array, take_apart
-
-_MAX_HEADER = 100_000_000  # safetensors reads no longer one
+from adjoin.files.structure import CHECKSUM_KEY, CODES, MAX_HEADER, METADATA, Array, Checksum, take_apart
 
 
 def save(path: str | os.PathLike[str], nest: Any) -> None:
@@ -29,14 +27,19 @@ def save(path: str | os.PathLike[str], nest: Any) -> None:
     arrays, metadata = take_apart(nest)
     # The widest elements go first, so that every tensor is aligned for readers that map the file.
     order = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)
-    header = _header(arrays, order, metadata)
+    header, checksum = _header(arrays, order, metadata), Checksum(metadata)
     # The library's writer wants all tensors on the host at once; this holds one at a time.
     with _replacing(Path(path)) as file:
         file.write(len(header).to_bytes(8, "little") + header)
         for name in order:
             data = np.asarray(arrays[name], _dtype(name, arrays[name]).numpy, order="C")
             file.write(data.reshape(-1).view(np.uint8).data)
+            if metadata:
+                checksum.add(name, data)
             del data
+        if metadata:
+            file.seek(8)
+            file.write(_header(arrays, order, metadata | {CHECKSUM_KEY: str(checksum)}))
 
 
 def _header(arrays: Mapping[str, Array], order: list[str], metadata: Mapping[str, str]) -> bytes:
@@ -47,9 +50,9 @@ def _header(arrays: Mapping[str, Array], order: list[str], metadata: Mapping[str
         start, end = end, end + array.size * dtype.itemsize
         entries[name] = {"dtype": CODES[dtype], "shape": array.shape, "data_offsets": (start, end)}
     header = json.dumps(entries, ensure_ascii=False, separators=(",", ":")).encode()
-    if len(header) > _MAX_HEADER:
+    if len(header) > MAX_HEADER:
         raise ValueError(
-            f"save: names and Python values take {len(header):,} bytes, and a file holds {_MAX_HEADER:,}; "
+            f"save: names and Python values take {len(header):,} bytes, and a file holds {MAX_HEADER:,}; "
             "keep long lists of numbers as tensors"
         )
     return header + b" " * (-len(header) % 8)

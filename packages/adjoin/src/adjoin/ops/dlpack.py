@@ -151,6 +151,22 @@ def _refuse_copy(op: str, obstacle: str | None, copy: bool | None) -> None:
         raise ValueError(f"{op}: {obstacle} needs a copy, but copy=False")
 
 
+def _by_way_of_host(
+    op: str, x: Any, place: tuple[int, int], target: Device | None, copy: bool | None
+) -> Tensor:
+    """For memory that no installed device can read: its owner is asked for a copy on the host."""
+    try:
+        capsule = x.__dlpack__(max_version=VERSION, dl_device=HOST, copy=copy)
+    except (TypeError, ValueError, BufferError) as error:
+        raise BufferError(
+            f"{op}: no installed device can read the memory of DLPack device {place}"
+        ) from error
+    exposed = Exposed.of(capsule)
+    if exposed.device != HOST:
+        raise BufferError(f"{op}: asked for host memory, {type(x).__name__} gave that of {exposed.device}")
+    return _from_host(op, exposed.bits().view(exposed.dtype.numpy), target, copy)
+
+
 def adopt(op: str, x: Any, target: Device | None, copy: bool | None) -> Tensor:
     """`from_dlpack` of what is not a tensor, with errors in the name of `op`."""
     _refuse_tracing(op)
@@ -167,7 +183,7 @@ def adopt(op: str, x: Any, target: Device | None, copy: bool | None) -> Tensor:
         return _from_host(op, exposed.bits().view(exposed.dtype.numpy), target, copy)
     device = _device_at((kind, number), target or find_device())
     if device is None or device.backend.sharing is None:
-        raise BufferError(f"{op}: no installed device can read the memory of DLPack device {(kind, number)}")
+        return _by_way_of_host(op, x, (kind, number), target, copy)
     exposed, target = _request(x, device.backend.sharing.stream()), target or device
     _refuse_copy(op, _obstacle(exposed) if target is device else f"moving from {device} to {target}", copy)
     tensor = _borrow(exposed, device)
