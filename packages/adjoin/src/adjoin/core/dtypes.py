@@ -1,6 +1,7 @@
 """Element types, and the rules that combine them."""
 
 import builtins
+import importlib
 from functools import cached_property
 from typing import Any, Literal
 
@@ -30,11 +31,10 @@ class DType:
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         """NumPy's type for it."""
-        if self is not bfloat16:
-            return np.dtype(self.name)
-        import ml_dtypes  # it takes longer to import than NumPy and adjoin together
-
-        return np.dtype[Any](ml_dtypes.bfloat16)
+        if self is bfloat16:
+            # It teaches NumPy the name, and takes longer to import than NumPy and adjoin together.
+            importlib.import_module("ml_dtypes")
+        return np.dtype(self.name)
 
     @property
     def wide(self) -> "DType":
