@@ -4,8 +4,9 @@ A narrower integer is held as its value, and a uint64 as its bits.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from adjoin.backend import Backend, DType, Expr, Kernel, Store, cast, const
+from adjoin.backend import Backend, DType, Expr, Kernel, Store, cast, const, walk
 from adjoin.backend.term import Term
 from adjoin.core import dtypes
 from adjoin.core.dtypes import int64, uint64
@@ -14,21 +15,32 @@ _SIGN = -(2**63)
 _SIGNED = {dtype.itemsize: dtype for dtype in dtypes.ALL if dtype.kind == "int"}
 
 
-def in_int64(backend: Backend, kernel: Kernel) -> Kernel:
-    """`kernel` without the integer types that the backend lacks, as far as there is a way."""
-    lacking = {dtype for dtype in dtypes.ALL if dtype.is_integer and not backend.supports("const", dtype)}
+def in_int64(backend: Backend, roots: Sequence[Expr]) -> list[Expr] | None:
+    """`roots` without the integer types that the backend lacks, if there is a way."""
     new: dict[Expr, Expr] = {}
-    for node in kernel.nodes:
+    for node in walk(roots):
         args = [new[arg] for arg in node.args]
-        if lacking.isdisjoint(x.dtype for x in (node, *node.args)):
+        if not any(_lacks(backend, x.dtype) for x in (node, *node.args)):
             new[node] = Expr(node.op, node.dtype, tuple(args), node.attr)
         elif result := _emulated(node, [*map(Term, args)]):
-            new[node] = cast(result.expr, int64 if node.dtype in lacking else node.dtype)
+            new[node] = cast(result.expr, int64 if _lacks(backend, node.dtype) else node.dtype)
         else:
-            return kernel
-    buffers = tuple(_SIGNED[dtype.itemsize] if dtype in lacking else dtype for dtype in kernel.buffers)
-    stores = tuple(Store(access, cast(new[x], buffers[access.buffer])) for access, x in kernel.stores)
-    return Kernel(kernel.parallel, kernel.reduced, buffers, stores)
+            return None
+    return [new[root] for root in roots]
+
+
+def without_lacking_integers(backend: Backend, kernel: Kernel) -> Kernel:
+    """As `in_int64`. In memory, the signed type of the same size stands in."""
+    values = in_int64(backend, [store.value for store in kernel.stores])
+    if values is None:
+        return kernel
+    buffers = tuple(_SIGNED[dtype.itemsize] if _lacks(backend, dtype) else dtype for dtype in kernel.buffers)
+    stores = [Store(access, cast(x, buffers[access.buffer])) for (access, _), x in zip(kernel.stores, values)]
+    return replace(kernel, buffers=buffers, stores=tuple(stores))
+
+
+def _lacks(backend: Backend, dtype: DType) -> bool:
+    return dtype.is_integer and not backend.supports("const", dtype)
 
 
 def _emulated(node: Expr, args: Sequence[Term]) -> Term | None:
@@ -39,9 +51,14 @@ def _emulated(node: Expr, args: Sequence[Term]) -> Term | None:
         return _wrapped(
             Term(Expr(op, _SIGNED[dtype.itemsize], node.args and (args[0].expr,), node.attr)), dtype
         )
+    if not args:
+        return None
     x, source = args[0], node.args[-1].dtype
     if op in ("cast", "bitcast") and dtype.is_integer and not source.is_float:
         return _wrapped(x, dtype)
+    if op == "bitcast":
+        signed = _SIGNED[dtype.itemsize]
+        return x.to(signed).view(dtype) if dtype.is_float else _wrapped(x.view(signed), dtype)
     if op == "cast":
         return x if dtype.is_float and source is not uint64 else None
     if op in ("add", "sub", "mul", "neg", "not", "shl"):

@@ -21,7 +21,7 @@ from adjoin.backend import (
 from adjoin.core.device import Device, unsupported
 from adjoin.core.modes import modes
 from adjoin.partial.host import run_on_host
-from adjoin.partial.integers import in_int64
+from adjoin.partial.integers import without_lacking_integers
 from adjoin.partial.scalars import decomposed, missing_dtype
 
 
@@ -76,7 +76,7 @@ def _adapted(backend: Backend, work: Work) -> tuple[Work, str | None]:
         return work, None if backend.supports("scatter", work.dtype) else f"has no {work.dtype}"
     if not _lack(backend, work):
         return work, None
-    kernel = in_int64(backend, work)
+    kernel = without_lacking_integers(backend, work)
     values = rewrite([store.value for store in kernel.stores], functools.partial(decomposed, backend))
     kernel = replace(kernel, stores=tuple(Store(store.access, x) for store, x in zip(kernel.stores, values)))
     lack = _lack(backend, kernel)

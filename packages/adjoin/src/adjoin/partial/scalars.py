@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from adjoin.backend import COMPARISONS, Backend, DType, Expr, approximate, dtypes, rewrite, walk
 from adjoin.backend.term import Term
+from adjoin.partial.integers import in_int64
 
 _LARGE = 2.0**28
 """From here on, `x * x + 1` is `x * x` in any float type."""
@@ -128,7 +129,9 @@ def decomposed(backend: Backend, node: Expr) -> Expr | None:
         return None
     holes = tuple(Expr("hole", arg.dtype, attr=i) for i, arg in enumerate(node.args))
     for spelling in _spellings(Expr(node.op, node.dtype, holes, node.attr)):
-        (plain,) = rewrite([spelling], lambda part: decomposed(backend, part))
+        (plain,) = rewrite(
+            in_int64(backend, [spelling]) or [spelling], lambda part: decomposed(backend, part)
+        )
         if not any(missing_dtype(backend, part) for part in walk([plain]) if part not in holes):
             return rewrite([plain], dict(zip(holes, node.args)).get)[0]
     return None

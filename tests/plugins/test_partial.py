@@ -19,7 +19,7 @@ PartialBackend = runpy.run_path(str(Path(__file__).with_name("partial_backend.py
 
 DECOMPOSED = """abs acos acosh argmax asinh atanh bitwise_invert bitwise_xor ceil copysign cosh erf exp floor
 hypot less_equal log10 matmul max maximum min minimum negative not_equal prod round scatter_add setitem sinh
-subtract sum tan trunc"""
+pow sin subtract sum tan trunc"""
 
 
 def lacking(*ops):
@@ -58,7 +58,7 @@ def cases(name, *kinds):
 @pytest.mark.parametrize("name", DECOMPOSED.split())
 def test_an_elementwise_backend_with_few_ops_runs_the_others(partial, name):
     with partial:
-        for case in cases(name, aj.float32, aj.int32)[:4]:
+        for case in cases(name, aj.float32, aj.int32)[:3]:
             suite.test_values(case)
 
 

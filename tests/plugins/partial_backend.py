@@ -4,7 +4,7 @@ from adjoin.backend import Kernel, dtypes
 from adjoin.testing.reference import ReferenceBackend
 
 OPS = {"const", "axis", "load", "cast", "bitcast", "where", "add", "mul", "div", "lt", "eq", "and", "or"}
-OPS |= {"shl", "shr", "quot", "sqrt", "sin", "cos"}
+OPS |= {"shl", "shr", "quot", "sqrt"}
 
 
 class PartialBackend(ReferenceBackend):

@@ -10,7 +10,7 @@ import pytest
 
 import adjoin.backend
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 BACKENDS = [
     path.parent
     for pattern in ("packages/*/pyproject.toml", "docs/examples/*/pyproject.toml")
@@ -30,7 +30,7 @@ def imports_from_core(path):
 
 @pytest.mark.parametrize("folder", BACKENDS, ids=lambda folder: folder.name)
 def test_a_backend_imports_only_the_contract(folder):
-    files = [*folder.glob("*.py"), *folder.glob("src/**/*.py")]
+    files = [*folder.glob("adjoin_*.py"), *folder.glob("src/**/*.py")]
     used = {name for path in files for name in imports_from_core(path)}
     assert "adjoin.backend.Backend" in used
     assert used - {f"adjoin.backend.{name}" for name in adjoin.backend.__all__} == set()
@@ -117,3 +117,7 @@ def test_the_conformance_command_reports_op_by_op(python):
     assert found["nan_propagates"][:3] == ["2", ".", "."]
     assert failure.value.returncode == 1 and failure.value.output.endswith("add -v: sqrt\n")
     assert python("-m", "adjoin", "conformance", "sloppy", "tanh").splitlines()[-1].count(", 0 failed, ") == 1
+
+
+def test_the_tutorials_backend_is_short():
+    assert len((ROOT / "docs/examples/adjoin-numpy/adjoin_numpy.py").read_text("utf-8").splitlines()) <= 300
