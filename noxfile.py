@@ -63,7 +63,8 @@ def tests_cuda(session):
     else:
         session.log("there is no NVIDIA driver: CUDA kernels will be compiled, but not run")
         install(session, *groups("test", "nvrtc"), cuda="adjoin-cuda")
-    session.run(*PYTEST, f"--device={'cuda' if GPU else 'nvrtc'}", "--ignore=tests/cpu", *session.posargs)
+    others = "--ignore=tests/cpu", "--ignore=tests/plugins"
+    session.run(*PYTEST, f"--device={'cuda' if GPU else 'nvrtc'}", *others, *session.posargs)
 
 
 @nox.session(name="tests-webgpu")
@@ -78,6 +79,16 @@ def tests_webgpu(session):
     # Mesa's software driver spends most of the time on compiling, and less when it does not optimise.
     sample = "tests/webgpu", "tests/test_conformance.py", "-k=test_webgpu or (test_values and -0-float32)"
     session.run(*PYTEST, "--device=webgpu", *(session.posargs or sample), env={"GALLIVM_PERF": "nopt"})
+
+
+@nox.session(name="tests-tutorial")
+def tests_tutorial(session):
+    """Run the conformance suite and train a CNN on the backend of docs/backends.md, installed alone."""
+    tutorial = ROOT / "docs/examples/adjoin-numpy"
+    session.install("./packages/adjoin", "./packages/adjoin-nn", str(tutorial), "pytest>=8")
+    with tempfile.TemporaryDirectory() as folder, session.chdir(folder):
+        session.run("python", "-m", "adjoin", "conformance", "numpy", *(session.posargs or ["--quick"]))
+        session.run("python", tutorial / "train_cnn.py", "numpy")
 
 
 @nox.session(name="tests-onnx")
