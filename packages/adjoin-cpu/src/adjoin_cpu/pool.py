@@ -29,7 +29,7 @@ _release = CFUNCTYPE(None, c_void_p)(("PyThread_release_lock", _python))
 _yield = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
 _SYSTEM_CALLS = {PoolWord.ACQUIRE: _acquire, PoolWord.RELEASE: _release, PoolWord.YIELD: _yield}
 
-_Runner = CFUNCTYPE(c_int, c_char_p, c_char_p, c_char_p)
+_Runner = CFUNCTYPE(c_int)  # its three pointers are passed more quickly without declared types
 _Worker = CFUNCTYPE(None, c_void_p, c_int64)
 _Stopper = CFUNCTYPE(None, c_void_p)
 
