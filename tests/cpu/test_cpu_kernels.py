@@ -7,7 +7,7 @@ import pytest
 from kernel_cases import Builder, every_case, matmul, reduction, scatter, softmax
 
 from adjoin.backend import call
-from adjoin.core.dtypes import float32
+from adjoin.core.dtypes import bfloat16, float32
 from adjoin_cpu import CpuBackend
 from adjoin_cpu.codegen import generate
 from adjoin_cpu.jit import object_code
@@ -19,6 +19,15 @@ compiled = cache(object_code)
 @every_case
 def test_matches_the_reference(cpu, case):
     cpu.check(*case[0](*case[1:]), tolerance=1e-6)
+
+
+@pytest.mark.parametrize("sizes", [(47, 50, 300), (7, 130, 1), (200, 70, 2101), (300, 600, 33)])
+@pytest.mark.parametrize("left", [(0, 2), (2, 0)])
+def test_bfloat16_products_on_this_very_processor(host, sizes, left):
+    """Some multiply them in pairs, which no named target does."""
+    work, arrays = matmul(*sizes, left, types=(bfloat16, bfloat16))
+    arrays[0][-1] = np.inf
+    host.check(work, arrays, tolerance=1e-6)
 
 
 @pytest.fixture(scope="module")

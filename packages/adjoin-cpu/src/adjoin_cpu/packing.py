@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from adjoin.backend import DType
 from adjoin_cpu import vectors
 from adjoin_cpu.arithmetic import cast, memory_type
-from adjoin_cpu.ir import BOOL, I64, POINTER, Function, Int, Value
+from adjoin_cpu.ir import BOOL, I32, I64, POINTER, Function, Int, Value
 from adjoin_cpu.target import Target
 
 SLACK = 16
@@ -65,6 +65,18 @@ def _consecutive(table: Value, index: Int, itemsize: int, lanes: int) -> Value:
     expected = vectors.ramp(code, entry(table, index), itemsize, lanes)
     breaks = vectors.lane_bits(code.read(I64.times(lanes), table + index * 8).differs(expected))
     return code.convert("zext", code.intrinsic("cttz", breaks, code.value(0, BOOL)), I64)
+
+
+def pair_function(target: Target) -> Function:
+    """`pair(panel, pitch, depth)` makes one row of pairs from each two rows of widened bfloat16."""
+    code = Function(POINTER, I64, I64, name="pair")
+    panel, pitch, depth = code.parameters
+    type = I32.times(target.lanes)
+    with code.loop(0, depth, 2) as term, code.loop(0, pitch, target.vector_bytes) as left:
+        first, second = (code.load(type, panel + pitch * (term + row) + left) for row in range(2))
+        pairs = code.binary("lshr", first, 16) | code.select(depth > term + 1, second, 0)
+        code.store(pairs, panel + pitch * (term // 2) + left)
+    return code
 
 
 def pack_function(target: Target, dtype: DType) -> Function:

@@ -26,6 +26,11 @@ class Target(NamedTuple):
         return self.vector_bytes // 4
 
     @property
+    def pairs_bfloat16(self) -> bool:
+        """Whether one instruction adds two bfloat16 products. Intel's have it too, but gain nothing by it."""
+        return self.cpu.startswith("znver") and "+avx512bf16" in self.features
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86")
 

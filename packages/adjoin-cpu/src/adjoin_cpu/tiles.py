@@ -11,12 +11,22 @@ Multiplying leaves the memory system idle, so meanwhile it prefetches for the ne
 from functools import cache
 from typing import NamedTuple
 
-from adjoin.backend import DType
+from adjoin.backend import DType, dtypes
 from adjoin_cpu import vectors
 from adjoin_cpu.arithmetic import apply, memory_type
-from adjoin_cpu.ir import I32, I64, POINTER, VOID, Function, Int, Value, Variable, module
+from adjoin_cpu.ir import I32, I64, POINTER, VOID, Function, Int, Type, Value, Variable, module
 from adjoin_cpu.launch import STAGING_START
-from adjoin_cpu.packing import SLACK, Axes, after, encode, entry, fill_evenly, fill_function, pack_function
+from adjoin_cpu.packing import (
+    SLACK,
+    Axes,
+    after,
+    encode,
+    entry,
+    fill_evenly,
+    fill_function,
+    pack_function,
+    pair_function,
+)
 from adjoin_cpu.target import CACHE_LINE, Target
 
 TILE_ROWS = 6
@@ -87,7 +97,17 @@ class _Pass(NamedTuple):
     """How many terms the results hold already."""
 
 
-def _tiles_function(target: Target, dtype: DType, width: int) -> Function:
+def _add_pairs(element: Value, factors: Value, total: Value) -> Value:
+    """As `mad`, where each float32 holds the bits of two bfloat16 numbers."""
+    code, lanes = total.code, total.type.lanes
+    halves = Type("bfloat", 2 * lanes)
+    cast = f"bitcast {{}} to {halves}"
+    pairs = [code.pure(halves, cast, vectors.splat(x, lanes)) for x in (element, factors)]
+    call = code.declare(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
+    return code.pure(total.type, call, total, *pairs)
+
+
+def _tiles_function(target: Target, dtype: DType, width: int, paired: bool) -> Function:
     """Takes a `_Pass` of `width` registers over all rows of a block. Returns what is still `wanted`."""
     code = Function(*[POINTER] * 8, *[I64] * 4, name=f"tiles{width}", result=POINTER)
     given, scalar = _Pass(*code.parameters), memory_type(dtype)
@@ -104,8 +124,8 @@ def _tiles_function(target: Target, dtype: DType, width: int) -> Function:
             _prefetch(code.read(POINTER, addresses + term * 8))
             factors = [code.read(vector, row + j * target.vector_bytes) for j in range(width)]
             for (i, j), total in sums.items():
-                element = code.read(scalar, lines[i] + offset)
-                total.set(apply("mad", dtype, [element, factors[j], total.get()]))
+                operands = code.read(scalar, lines[i] + offset), factors[j], total.get()
+                total.set(_add_pairs(*operands) if paired else apply("mad", dtype, operands))
         rest = addresses + given.depth * 8
         wanted.set(code.select(rest < given.wanted_end, rest, given.wanted_end))
         for adding in code.cases(given.earlier > 0):
@@ -163,9 +183,10 @@ def multiply_routine(target: Target, left_dtype: DType, right_dtype: DType) -> s
     description, scratch, wanted_end, left_origin, top, height, right_origin, first, width = code.parameters
     dtype, size = right_dtype.wide, right_dtype.wide.itemsize
     lanes, widens_left = target.vector_bytes // size, left_dtype is not dtype
-    fill = fill_function()
+    paired = target.pairs_bfloat16 and left_dtype is right_dtype is dtypes.bfloat16
+    fill, pair = fill_function(), pair_function(target)
     packs = {each: pack_function(target, each) for each in [right_dtype] + [left_dtype] * widens_left}
-    tiles = [_tiles_function(target, dtype, count + 1) for count in range(tile_vectors(target))]
+    tiles = [_tiles_function(target, dtype, count + 1, paired) for count in range(tile_vectors(target))]
 
     head = len(Settings._fields)
     terms, most, panel, pitch, in_place, resident = (entry(description, index) for index in range(head))
@@ -183,6 +204,8 @@ def multiply_routine(target: Target, left_dtype: DType, right_dtype: DType) -> s
         code.call(
             packs[side.dtype], to, step, side.origin, side.offsets + start * 8, count, side.terms, depth
         )
+        if paired:
+            code.call(pair, to, step, depth)
 
     held = code.load(POINTER, scratch).equals(right.origin) & code.load(I64, scratch + 8).equals(first)
     must_pack = in_place.equals(0) & code.select(held, resident.equals(0), 1)
@@ -231,10 +254,10 @@ def multiply_routine(target: Target, left_dtype: DType, right_dtype: DType) -> s
                 wanted_end=wanted_end,
                 pitch=pitch,
                 height=height,
-                depth=depth,
+                depth=(depth + 1) // 2 if paired else depth,
                 earlier=code.value(start),
             )
             for index, function in enumerate(tiles):
                 with code.when(((count - 1) // lanes).equals(index)):
                     wanted.set(code.call(function, *arguments, result=POINTER))
-    return module(code, fill, *packs.values(), *tiles)
+    return module(code, fill, *[pair] * paired, *packs.values(), *tiles)
