@@ -50,6 +50,20 @@ def test_large_products(card, function, shapes, dtype, compiled):
     check(card, function, shapes, dtype, compiled)
 
 
+@pytest.mark.parametrize("rows", [(4, 1056), (4301,)])
+def test_a_large_block_fuses_to_what_eager_ops_give(card, rows):
+    def block(x, gain, shift, up, up_bias, down, down_bias):
+        hidden = F.gelu(F.linear(F.layer_norm(x, 1024, gain, shift), up / 32, up_bias), "tanh")
+        return F.layer_norm(x + F.linear(hidden, down / 45, down_bias), 1024)
+
+    shapes = (*rows, 1024), (1024,), (1024,), (2056, 1024), (2056,), (1024, 2056), (1024,)
+    arrays = [np.random.default_rng(i).standard_normal(shape, "f4") for i, shape in enumerate(shapes)]
+    with aj.autocast(aj.bfloat16):
+        eager, fused = (value_and_gradients(block, arrays, card, aj.float32, each) for each in (False, True))
+    for found, expected in zip(fused, eager):
+        assert np.linalg.norm(found - expected) <= RELATIVE_ERROR[aj.bfloat16] * np.linalg.norm(expected)
+
+
 @both_modes
 @pytest.mark.parametrize("dtype", list(RELATIVE_ERROR))
 @pytest.mark.parametrize(
@@ -87,6 +101,10 @@ def test_nan_stays_inside_the_windows_that_hold_it(card):
         (aj.float16, (1, 2), 1, 257, (8, 128), False),
         (aj.bfloat16, (1, 2), 70, 193, (96, 96), True),
         (aj.bfloat16, (2, 6), 1000, 1000, (64, 64), False),
+        (aj.float16, (4, 85), 200, 135, (64, 40), False),
+        (aj.bfloat16, (5, 70), 197, 197, (48, 64), True),
+        (aj.bfloat16, (2, 6), 600, 650, (128, 72), False),
+        (aj.bfloat16, (3, 8), 900, 900, (32, 32), False),
     ],
 )
 def test_attention(card, dtype, heads, queries, keys, sizes, masked, causal, compiled):

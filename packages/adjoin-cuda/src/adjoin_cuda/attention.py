@@ -1,11 +1,11 @@
-"""Half-precision attention and its gradient: cuDNN when it is large and plain, else a generated kernel."""
+"""Half-precision attention and its gradient: generated kernels, or cuDNN where that is quicker."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from adjoin.backend import External, Operand, Ref, Strides, dtypes
-from adjoin_cuda.codegen import Attention
+from adjoin_cuda.codegen import Attention, Target, hopper
 from adjoin_cuda.codegen.attention import LARGEST_HEAD
 from adjoin_cuda.cudnn import Array, Cudnn, Plan
 from adjoin_cuda.operands import dense, padded
@@ -20,11 +20,13 @@ OPS = {
 _HEADS_INSIDE = (0, 2, 1, 3)
 """(B, T, H, D) in memory, which is how the layers around attention hold their data."""
 _LARGE = 2**29
-"""From this many multiplications in the scores on, cuDNN is quicker, and worth its second of compiling."""
+"""From this many multiplications in the scores on, throughput matters more than latency."""
 _CUDNN_TILE = 128
+_NARROW_HEAD = 32
 
 
 def claim(
+    target: Target,
     cudnn: Callable[[], Cudnn | None],
     op: str,
     inputs: Sequence[Operand],
@@ -44,7 +46,9 @@ def claim(
 
     # cuDNN gives NaN for a query that sees no key, and in the gradient of a single query with low scores.
     plain = not mask and min(queries, keys) >= _CUDNN_TILE and scale > 0
-    if plain and (math.prod(q.shape) * keys >= _LARGE or max(sizes) > LARGEST_HEAD):
+    is_large, backward = math.prod(q.shape) * keys >= _LARGE, op == "attention_grad"
+    ours = target.arch == hopper.ARCH and (backward or max(sizes) <= _NARROW_HEAD)
+    if plain and ((is_large and not ours) or max(sizes) > LARGEST_HEAD):
         library = cudnn()
         if plan := library and _plan(
             library, op, arrays[: len(inputs)], arrays[len(inputs) :], causal, scale
@@ -53,8 +57,15 @@ def claim(
     if max(sizes) > LARGEST_HEAD or max(queries, keys) >= 2**30:
         return None
     members = tuple(zip((*named, *OPS[op][1]), (array.strides for array in arrays)))
-    work = Attention(q.dtype, q.shape[0], q.shape[1], queries, keys, sizes, causal, scale, members)
-    return External(op, Recipe([[(work, tuple(Ref(i, 0) for i in range(len(arrays))))]]), wanted, results)
+    batch, heads = q.shape[:2]
+    part: Literal["gradients", "forward"] = "gradients" if backward else "forward"
+    work = Attention(part, q.dtype, batch, heads, queries, keys, sizes, causal, scale, members)
+    refs = tuple(Ref(i, 0) for i in range(len(arrays) + 1))
+    if not (backward and is_large):
+        return External(op, Recipe([[(work, refs[:-1])]]), wanted, results)
+    work = work._replace(arrays=(*members, ("mean", dense((batch, heads, queries, 1)))))
+    recipe = Recipe([[(work._replace(part="queries"), refs)], [(work._replace(part="keys"), refs)]])
+    return External(op, recipe, wanted, results, 4 * batch * heads * queries)
 
 
 def _wanted(operand: Operand) -> Strides | None:

@@ -38,7 +38,11 @@ class FastPaths:
     ) -> External | None:
         tensor_cores = self._target.arch >= 80  # of the kind that generated kernels use
         if op in attention.OPS:
-            return attention.claim(lambda: self.cudnn, op, inputs, outputs, attrs) if tensor_cores else None
+            return (
+                attention.claim(self._target, lambda: self.cudnn, op, inputs, outputs, attrs)
+                if tensor_cores
+                else None
+            )
         if op not in ("matmul", "linear", *convolution.OPS):
             return None
         dtype = inputs[0].dtype

@@ -19,7 +19,6 @@ _SET_DEPENDENCIES = 1
 _FULL_EDGE = bytes(8)  # CUgraphEdgeData
 _EARLY_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # programmatic: see `await_inputs` in the prelude
 _KERNEL_NODE = 0
-_REPLACE = True
 _NEIGHBOURS = "cuGraphNodeGetDependencies_v2", "cuGraphNodeGetDependentNodes_v2"
 _HEAVY = ("product", "attention", "columns", "merged")
 """The kinds of kernel in which a block or two keep a processor busy."""
@@ -129,7 +128,7 @@ class Graph:
             _continue_from(
                 stream, list({node for i, own in enumerate(ends) if i not in awaited for node in own})
             )
-        if _REPLACE and self._early:
+        if self._early:
             self._replace_memsets(graph)
         return graph
 

@@ -31,7 +31,7 @@ def generate(work: Work, target: Target, generic: bool) -> Routine:
     if isinstance(work, Scatter):
         return scatter.generate(work, target, generic)
     if isinstance(work, Attention):
-        return attention.generate(work, generic)
+        return attention.generate(work, target, generic)
     if _is_product(work):
         return product.generate(work, target, generic)
     return tallies.generate(work, target) if work.tallies else loops.generate(work, target, generic)

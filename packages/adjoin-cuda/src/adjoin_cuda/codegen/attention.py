@@ -1,17 +1,23 @@
 """The launch of `attention.cuh`, forward or backward."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from adjoin.backend import DType, Strides, dtypes
-from adjoin_cuda.codegen.code import Code, Routine, ceil_div, power_of_two
+from adjoin_cuda.codegen import hopper
+from adjoin_cuda.codegen.code import Code, Routine, Target, ceil_div, power_of_two
 
 LARGEST_HEAD = 128
+_CACHED_BYTES = 16 << 20
 _OWN, _THREADS = 64, 128
+_RESIDENT = {"forward": 4, "queries": 4, "keys": 3, "gradients": 3}
+"""The blocks on each processor of sm_90, for heads of 64. One multiplies while the others exponentiate."""
 
 
 class Attention(NamedTuple):
     """Half-precision attention. Rows are whole, aligned 16-byte vectors, and a mask is bool."""
 
+    part: Literal["forward", "gradients", "queries", "keys"]
+    """The gradients are one launch, or for less work in all, those of the queries and then of the keys."""
     dtype: DType
     batch: int
     heads: int
@@ -25,44 +31,44 @@ class Attention(NamedTuple):
     """For each buffer, its member in `attention.cuh` and its four strides."""
 
 
-def generate(work: Attention, generic: bool) -> Routine:
+def generate(work: Attention, target: Target, generic: bool) -> Routine:
     names = [name for name, _ in work.arrays]
-    buffers = [{"lse": dtypes.float32, "mask": dtypes.bool}.get(name, work.dtype) for name in names]
-    code = Code(buffers, generic, dtypes.int32)
-    d, dv = (ceil_div(size, 16) * 16 for size in work.sizes)
-    tile = 64 if max(d, dv) <= 64 else 32
-    options = [
-        d,
-        dv,
-        tile,
-        int(work.causal),
-        int("mask" in names),
-        *(f"{f}_{work.dtype}" for f in ("mma", "to", "from")),
-    ]
-    sizes = [
-        *map(code.number, (work.heads, work.queries, work.keys, *work.sizes)),
-        code.number(work.scale, dtypes.float32),
-    ]
-    code.add(f"Attention<{', '.join(map(str, options))}> work{{{', '.join(sizes)}}};")
-    for i, (name, strides) in enumerate(work.arrays):
-        code.add(
-            f"work.{name} = {{a.p{i}, {', '.join(code.number(stride, dtypes.int64) for stride in strides)}}};"
-        )
+    kinds = {"lse": dtypes.float32, "mean": dtypes.float32, "mask": dtypes.bool}
+    code = Code([kinds.get(name, work.dtype) for name in names], generic, dtypes.int32)
+    groups, in_turn = target.arch == hopper.ARCH and min(work.sizes) > 32, work.part in ("queries", "keys")
+    d, dv = (power_of_two(size) if groups else ceil_div(size, 16) * 16 for size in work.sizes)
+    tile = 64 if groups or max(d, dv) <= 64 else 32
+    heads = work.batch * work.heads
 
-    query_blocks, key_blocks = (
-        work.batch * work.heads * ceil_div(n, _OWN) for n in (work.queries, work.keys)
-    )
-    # The bytes of shared memory for one row.
+    flags = map(int, (work.causal, "mask" in names, in_turn))
+    cores = f"{'ByGroups' if groups else 'ByWarps'}<{int(work.dtype is dtypes.bfloat16)}>"
+    options = d, dv, tile, *flags, cores, f"pair_to_{work.dtype}", f"from_{work.dtype}"
+    cached = max(_CACHED_BYTES // (2 * sum(work.sizes) * max(work.queries, work.keys)), 1)
+    together = max(n for n in range(1, min(cached, heads) + 1) if heads % n == 0)
+    sizes = map(code.number, (work.heads, together, work.queries, work.keys, *work.sizes))
+    scale = code.number(work.scale, dtypes.float32)
+    code.add(f"Attention<{', '.join(map(str, options))}> work{{{', '.join(sizes)}, {scale}}};")
+    for i, (name, strides) in enumerate(work.arrays):
+        numbers = ", ".join(code.number(stride, dtypes.int64) for stride in strides)
+        code.add(f"work.{name} = {{a.p{i}, {numbers}}};")
+
+    # The bytes of shared memory for one row of a query or key, and of a value.
     query, value = 2 * power_of_two(d), 2 * power_of_two(dv)
-    key_and_value, query_with_gradient = query + value, query + 2 * value + 8
-    if "g" in names:
+    query_blocks, key_blocks = (heads * ceil_div(n, _OWN) for n in (work.queries, work.keys))
+    streamed_keys = 2 * tile * (query + value)
+    for_queries = _OWN * (query + 2 * value + 16) + streamed_keys
+    for_keys = _OWN * (query + value) + 2 * (tile * (query + value * (2 - in_turn)) + 1024)
+    if work.part == "gradients":
         first = code.count(key_blocks)
-        code.add(
-            f"if (block < {first}) work.key_gradients(block); else work.query_gradient(block - {first});"
-        )
-        blocks = key_blocks + query_blocks
-        shared = _OWN * key_and_value + 2 * tile * query_with_gradient
+        call = f"if (block < {first}) work.key_gradients(block); else work.query_gradient(block - {first});"
+        blocks, shared = key_blocks + query_blocks, max(for_queries, for_keys)
     else:
-        code.add("work.forward(block);")
-        blocks, shared = query_blocks, _OWN * query + 2 * tile * key_and_value
-    return code.finish("attention", blocks, _THREADS, shared, "mma.cuh", "staged.cuh", "attention.cuh")
+        call, blocks, shared = {
+            "forward": ("work.forward(block);", query_blocks, _OWN * query + streamed_keys),
+            "queries": ("work.query_gradient(block);", query_blocks, for_queries),
+            "keys": ("work.key_gradients(block);", key_blocks, for_keys),
+        }[work.part]
+    code.add(call)
+    headers = "mma.cuh", "staged.cuh", "wgmma.cuh", "attention_tiles.cuh", "attention.cuh"
+    routine = code.finish("attention", blocks, _THREADS, shared, *headers)
+    return routine._replace(resident=_RESIDENT[work.part] if groups and d + dv <= 128 else 0)

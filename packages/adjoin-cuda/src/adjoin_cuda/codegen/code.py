@@ -49,6 +49,8 @@ class Routine(NamedTuple):
     maps: tuple[TensorMap, ...] = ()
     """The last members of `Args`. A routine that has any takes whole processors, and shares no launch."""
     cluster: int = 1
+    resident: int = 0
+    """How many blocks must fit a processor, if that is to limit their registers."""
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -45,8 +45,6 @@ template <int SLOTS> struct Ring {
     }
 };
 
-constexpr u32 BOX = 64, BOX_BYTES = 2 * BOX * BOX;
-
 // An operand's boxes of 64 rows and 64 inner steps. Lines run along the inner axis, or `across` it.
 template <bool across> struct Boxes {
     // Starts to copy a box, with zeros for what lies outside the matrix, to `blocks` blocks of the cluster.
@@ -67,21 +65,16 @@ template <bool across> struct Boxes {
                 : "memory");
     }
 
-    // Tells the tensor cores where 16 inner steps from `k` lie, in boxes that are swizzled by 128 bytes.
-    static INLINE u64 descriptor(u32 start, u32 k) {
-        constexpr u64 NEXT_BOX = across ? BOX_BYTES / 16 : 1, NEXT_EIGHT_LINES = 8 * 2 * BOX / 16;
-        u32 address = (start & 0x3ffff) / 16 + k * (across ? 2 * BOX : 2) / 16;
-        return 1ull << 62 | NEXT_EIGHT_LINES << 32 | u32(NEXT_BOX << 16) + address;
-    }
+    static INLINE u64 at(u32 start, u32 k) { return descriptor<across>(start, k); }
 };
 
 // Tiles of 128 x COLUMNS. The CLUSTER blocks that lie above one another share the right operand's boxes.
-template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, bool is_bfloat16> struct Tiles {
+template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, u32 (*pair)(float, float)> struct Tiles {
     static constexpr u32 MULTIPLYING = 256, FINISHING = 192;  // threads
     static constexpr u32 ROWS = 2 * BOX, PITCH = COLUMNS + 8, SLOT_BYTES = 2 * BOX * (ROWS + COLUMNS);
 
     // Shared memory holds the slots, then a tile of results, then the barriers.
-    u32 slots = (u32(__cvta_generic_to_shared(scratch)) + 1023) & ~1023u, results = slots + SLOTS * SLOT_BYTES;
+    u32 slots = __cvta_generic_to_shared(scratch), results = slots + SLOTS * SLOT_BYTES;
     u32 rank = blockIdx.x % CLUSTER, warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
     INLINE Barrier full(u32 slot) const { return {results + 2 * ROWS * PITCH + 8 * slot}; }
@@ -89,12 +82,15 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, bool is_
     INLINE Barrier ready() const { return full(2 * SLOTS); }
     INLINE Barrier finished() const { return full(2 * SLOTS + 1); }
 
-    // `place(tile)` gives the first row and column of a cluster's tile. `multiply(sums, a, b, add)` is wgmma.
-    // `expect(thread, threads, row, column)` runs before a tile is ready, and `finish` with its results after.
-    template <class Place, class Multiply, class Expect, class Finish>
+    // `place(tile)` gives the first row and column of a cluster's tile, and `multiply(sums, a, b, add)` is wgmma.
+    // `finish(thread, threads, row, column, results)` is a thread's part of the epilogue.
+    template <class Place, class Multiply, class Finish>
     INLINE void run(const TensorMap (&maps)[2], u32 count, u32 inner, Place place, Multiply multiply,
-                    Expect expect, Finish finish) const {
-        if (threadIdx.x < SLOTS) full(threadIdx.x).start(1), empty(threadIdx.x).start(MULTIPLYING / 32 * CLUSTER);
+                    Finish finish) const {
+        if (threadIdx.x < SLOTS) {
+            full(threadIdx.x).start(1);
+            empty(threadIdx.x).start(MULTIPLYING / 32 * CLUSTER);
+        }
         if (threadIdx.x == 0) ready().start(MULTIPLYING), finished().start(FINISHING);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
         if (CLUSTER > 1)
@@ -102,41 +98,41 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, bool is_
         else
             __syncthreads();
 
+        u32 first = blockIdx.x / CLUSTER, step = gridDim.x / CLUSTER, last = (count - 1 - first) / step;
+        auto finish_tile = [&](u32 turn, u32 thread, u32 threads) {
+            Pack<u32, 2> corner = place(first + turn * step);
+            ready().wait(turn % 2);
+            finish(thread, threads, corner.at[0] + rank * ROWS, corner.at[1], (const u16*)__cvta_shared_to_generic(results));
+        };
         Ring<SLOTS> ring;
-        if (warp < (MULTIPLYING + FINISHING) / 32) {
-            bool multiplies = warp < MULTIPLYING / 32;
-            u32 thread = multiplies ? threadIdx.x + FINISHING : threadIdx.x - MULTIPLYING;
-            each_tile(count, place, [&](u32 row, u32 column, u32 parity, bool is_last) {
-                if (multiplies) {
-                    float sums[COLUMNS / 2] = {};
-                    accumulate(ring, sums, inner, multiply);
-                    finished().wait(parity ^ 1);
-                    hand_over(sums);
-                    ready().arrive();
-                } else {
-                    expect(thread, FINISHING, row, column);
-                }
-                u32 threads = is_last ? 2 * FINISHING : FINISHING;  // then there is nothing left to multiply
-                if (thread >= threads) return;
-                ready().wait(parity);
-                finish(thread, threads, row, column, (const u16*)__cvta_shared_to_generic(results));
-                if (!is_last) finished().arrive();
-            });
+        if (warp < MULTIPLYING / 32) {
+            float sums[COLUMNS / 2];
+#pragma unroll 1
+            for (u32 turn = 0; turn <= last; turn++) {
+                accumulate(ring, sums, inner, multiply);
+                finished().wait(turn % 2 ^ 1);
+                hand_over(sums);
+                ready().arrive();
+            }
+        } else if (warp < (MULTIPLYING + FINISHING) / 32) {
+#pragma unroll 1
+            for (u32 turn = 0; turn < last; turn++) {
+                finish_tile(turn, threadIdx.x - MULTIPLYING, FINISHING);
+                finished().arrive();
+            }
         } else if (threadIdx.x == MULTIPLYING + FINISHING) {
-            each_tile(count, place, [&](u32 row, u32 column, u32, bool) { fetch(ring, maps, row, column, inner); });
+#pragma unroll 1
+            for (u32 turn = 0; turn <= last; turn++) {
+                Pack<u32, 2> corner = place(first + turn * step);
+                fetch(ring, maps, corner.at[0] + rank * ROWS, corner.at[1], inner);
+            }
             // The other blocks must be done with this one's barriers before it goes.
             for (u32 i = 0; CLUSTER > 1 && i < SLOTS; i++, ring.advance())
                 empty(ring.slot).wait(ring.parity ^ 1);
         }
-    }
-
-    template <class Place, class Work> INLINE void each_tile(u32 count, Place place, Work work) const {
-        u32 parity = 0, step = gridDim.x / CLUSTER;
-#pragma unroll 1
-        for (u32 tile = blockIdx.x / CLUSTER; tile < count; tile += step, parity ^= 1) {
-            Pack<u32, 2> corner = place(tile);
-            work(corner.at[0] + rank * ROWS, corner.at[1], parity, tile + step >= count);
-        }
+        // With nothing left to multiply, twice as many threads take the last tile.
+        u32 thread = MULTIPLYING + FINISHING - 1 - threadIdx.x;
+        if (thread < 2 * FINISHING) finish_tile(last, thread ^ 31, 2 * FINISHING);
     }
 
     INLINE void fetch(Ring<SLOTS>& ring, const TensorMap (&maps)[2], u32 row, u32 column, u32 inner) const {
@@ -169,19 +165,19 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, bool is_
         for (u32 k = 0; k < inner; k += BOX, ring.advance()) {
             u32 start = slots + ring.slot * SLOT_BYTES;
             full(ring.slot).wait(ring.parity);
-            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+            open_batch();
 #pragma unroll
             for (u32 step = 0; step < BOX; step += 16)
-                multiply(sums, Left::descriptor(start + warp / 4 * BOX_BYTES, step),
-                         Right::descriptor(start + 2 * BOX_BYTES, step), k + step);
-            asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;" ::: "memory");
+                multiply(sums, Left::at(start + warp / 4 * BOX_BYTES, step),
+                         Right::at(start + 2 * BOX_BYTES, step), step ? 1 : k);
+            close_batch();
+            await_batches<1>();
             if (k) release();
             last = ring.slot;
         }
-        asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+        await_batches<0>();
         release();
-#pragma unroll
-        for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");  // keeps its uses below the wait
+        pin<COLUMNS / 2>(sums);
     }
 
     // Rounds the sums into the tile of results.
@@ -193,10 +189,7 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, bool is_
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 float low = sums[8 * j + 2 * i], high = sums[8 * j + 2 * i + 1];
-                if (is_bfloat16)
-                    pairs[i] = pair_to_bfloat16(low, high);
-                else
-                    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pairs[i]) : "f"(high), "f"(low));
+                pairs[i] = pair(low, high);
             }
             asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(start + 32 * j),
                          "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
@@ -204,5 +197,3 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, bool is_
         }
     }
 };
-
-INLINE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }

@@ -20,8 +20,8 @@ _PAIRED_WAVES = 4
 """Blocks that have this many tiles to do work in pairs, which fetch less but take longer to start."""
 _RUNS = 4, 8, 16
 """The lengths of tally that leave work for all finishing threads."""
+_BARRIER_BYTES = 256
 _CACHED_BYTES = 16 << 20
-_PREFETCH = True
 FEWEST = 2**28
 """Up to this many multiplications, smaller tiles are quicker."""
 
@@ -91,20 +91,19 @@ def generate(shape: Matrices, target: Target) -> Routine:
 
     _place(code, shape, tile)
     _multiply(code, shape, columns, across)
-    epilogue = _Epilogue(code, shape, columns)
-    epilogue.expect()
-    epilogue.finish()
+    _Epilogue(code, shape, columns).finish()
     operands = ", ".join(f"Boxes<{each}>" for each in across)
-    options = f"{columns}, {_SLOTS[columns]}, {cluster}, {operands}, {int(shape.dtype is dtypes.bfloat16)}"
+    options = f"{columns}, {_SLOTS[columns]}, {cluster}, {operands}, pair_to_{shape.dtype}"
     sizes = f"{shape.tiles(tile)}, {shape.inner}"
-    code.add(f"Tiles<{options}>().run(a.maps, {sizes}, place, multiply, expect, finish);")
+    code.add(f"Tiles<{options}>().run(a.maps, {sizes}, place, multiply, finish);")
 
     blocks = cluster * min(shape.tiles(tile), target.processors // cluster)
-    # The last term is for the barriers, and for starting on a boundary of 1024.
-    shared = 2 * (_SLOTS[columns] * (_ROWS + columns) * _BOX + _ROWS * (columns + _WIDTH)) + 1280
-    routine = code.finish("hopper", blocks, _THREADS, shared, "hopper.cuh")
+    shared = 2 * (_SLOTS[columns] * (_ROWS + columns) * _BOX + _ROWS * (columns + _WIDTH)) + _BARRIER_BYTES
+    routine = code.finish("hopper", blocks, _THREADS, shared, "wgmma.cuh", "hopper.cuh")
     maps = tuple(filter(None, (_matrix(shape, side) for side in shape.sides)))
-    return routine._replace(fields=f"{routine.fields} TensorMap maps[2];", maps=maps, cluster=cluster)
+    return routine._replace(
+        fields=f"{routine.fields} TensorMap maps[2];", maps=maps, cluster=cluster, resident=1
+    )
 
 
 def _place(code: Code, shape: Matrices, tile: tuple[int, int]) -> None:
@@ -147,16 +146,6 @@ class _Epilogue:
             if node.op == "load" and all(kernel.axes[node] & {*side.axes} for side in shape.sides)
         ]
 
-    def expect(self) -> None:
-        """Brings the other operands into the cache, since few threads are there to wait for them."""
-        streams = [node for node in self.streams if not node.args and _PREFETCH]
-        with self.code.block("auto expect = [&](u32 thread, u32 threads, u32 row, u32 column)", ";"):
-            if streams:
-                with self._runs(1) as output:
-                    point = output("run").point
-                    for node in streams:
-                        self.code.add(f"prefetch({point.address(node.attr)});")
-
     def finish(self) -> None:
         code, kernel = self.code, self.shape.kernel
         loaded = sum(node.dtype.itemsize * _WIDTH for node in self.streams)
@@ -198,6 +187,10 @@ class _Epilogue:
         at = code.let("u32", f"thread % {abreast} * {_WIDTH}")
         column, inside = self._positions(right, f"column + {at}", _WIDTH, self.columns)
         top = Point(code, self.shape.kernel, self.integers, column, right.axes[-1], _WIDTH)
+
+        for node in walk(self.roots, lambda node: node is self.rounded):
+            if node.op == "load" and not self.shape.kernel.axes[node] & {*left.axes}:
+                top.values(node)
 
         def output(line: str) -> _Output:
             row, row_inside = self._positions(left, f"row + {line}", 1, _ROWS)

@@ -12,7 +12,7 @@ _LIGHT = 8
 _BYTES_IN_FLIGHT, _OPS_IN_FLIGHT = 128, 400
 _MUCH_INDEXING = 32
 _HELD_BYTES = {80: 72 << 10, 90: 104 << 10, 100: 104 << 10}
-_HELD_UNROLL = 4
+"""By compute capability, the longest row of which a processor holds two in shared memory."""
 _TALLIED, _WORTH_TALLYING = 16, 2**22
 """The rows in a tally, and the fewest elements for which to try one."""
 _SECTOR = 32
@@ -127,7 +127,7 @@ def choose(kernel: Kernel, target: Target, width: int, generic: bool) -> Layout:
         if length > 32 * THREADS:  # few rows at a time, so that a later pass finds its row in the cache
             lanes = max(lanes, 2 * THREADS)
             if not generic and (held := _to_hold(kernel, target, axis, width)):
-                return Layout(rows, axis, width, lanes, lanes, _HELD_UNROLL, held)
+                return Layout(rows, axis, width, lanes, lanes, 4, held)
         return Layout(rows, axis, width, lanes, max(lanes, THREADS), unroll)
 
     # Lanes pay for meeting in shared memory, and with too many a warp no longer reads whole sectors.

@@ -11,7 +11,7 @@ typedef unsigned long long u64;
 
 #define INLINE __device__ __forceinline__
 
-extern __shared__ __align__(128) char scratch[];
+extern __shared__ __align__(1024) char scratch[];
 
 // Neighbouring elements, moved by as few instructions as possible.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
@@ -80,6 +80,12 @@ INLINE float from_float16(u16 x) {
     float y;
     asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x));
     return y;
+}
+
+INLINE u32 pair_to_float16(float low, float high) {
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));  // from sm_80 on
+    return pair;
 }
 
 INLINE u16 to_float16(float x) {

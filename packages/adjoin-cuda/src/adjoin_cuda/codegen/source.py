@@ -55,7 +55,7 @@ def assemble(routines: Sequence[Routine]) -> Launch:
         calls.append(call if run is runs[-1] else f"if (blockIdx.x < {blocks}) return {call}")
 
     first, dispatch = routines[0], "\n    ".join(calls)
-    bounds = f"__launch_bounds__({first.threads}{', 1' * bool(first.maps)})"
+    bounds = f"__launch_bounds__({first.threads}{f', {first.resident}' * bool(first.resident)})"
     cluster = f" __cluster_dims__({first.cluster})" * (first.cluster > 1)
     text = (
         f"{''.join(definitions)}struct All {{ {' '.join(members)} }};\n"
