@@ -93,16 +93,19 @@ def tests_tutorial(session):
 
 @nox.session(name="tests-onnx")
 def tests_onnx(session):
-    """Run the tests of adjoin-onnx."""
-    install(session, "--editable=./packages/adjoin-onnx", *groups("test"))
-    session.run(*PYTEST, "tests/onnx", "tests/test_docs.py::test_the_code_runs[onnx.md]", *session.posargs)
+    """Run adjoin-onnx's own tests, and each op's first sample on its device. Takes other tests for that."""
+    install(session, "--no-compile", "--editable=./packages/adjoin-onnx", *groups("test"))
+    if not session.posargs:
+        session.run(*PYTEST, "tests/onnx", "tests/test_docs.py::test_the_code_runs[onnx.md]")
+    sample = "tests/test_conformance.py", "-k=(test_values or test_compiled) and -0-float32"
+    session.run(*PYTEST, "--device=onnx", *(session.posargs or sample))
 
 
 @nox.session(name="tests-distributed")
 def tests_distributed(session):
     """Run the tests of adjoin-distributed: over MPI, and where there are GPUs, over NCCL too."""
     ours = f"--editable=./packages/adjoin-distributed[mpich{',cu12' * GPU}]"
-    install(session, ours, *groups("test"), cuda="adjoin-cuda[cu12]" if GPU else None)
+    install(session, "--no-compile", ours, *groups("test"), cuda="adjoin-cuda[cu12]" if GPU else None)
     for device in ["cpu", "cuda"] if GPU else ["cpu"]:  # one job at a time, since its ranks spin
         session.run("pytest", "tests/distributed", f"--device={device}", *session.posargs)
 

@@ -1,11 +1,13 @@
 """`export`: free axes, names, files, and what it refuses."""
 
 import collections
+import json
 import math
 import runpy
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import adjoin as aj
@@ -98,11 +100,17 @@ def test_gpt2_takes_any_text_that_it_has_positions_for(exported):
         file.run(randint(0, 50, (1, 17)))
 
 
-def test_resnet(exported):
-    model = runpy.run_path(str(EXAMPLES / "resnet.py"))["ResNet"]((1, 1, 1, 1), 2, 5).eval()
-    file = exported(model, normal((1, 3, 32, 32)))
-    assert not {"Shape", "Einsum"} & set(file.ops)
-    file.check(normal((3, 3, 32, 32)))
+def test_the_example_compares_the_two(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    config = {"architecture": "resnet18", "num_features": 16, "num_classes": 5}
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"pretrained_cfg": {"input_size": [3, 32, 32]}})
+    )
+    example = runpy.run_path(str(EXAMPLES / "export_onnx.py"))
+    aj.save(tmp_path / "model.safetensors", example["resnet"].ResNet((2, 2, 2, 2), 2, 5).state_dict())
+    example["main"](["resnet", str(tmp_path / "resnet.onnx"), "--model", str(tmp_path)])
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-5
+    assert not {"Shape", "Einsum"} & {node.op_type for node in onnx.load(tmp_path / "resnet.onnx").graph.node}
 
 
 def test_a_table_of_positions_bounds_the_length(exported):
@@ -199,6 +207,10 @@ def overwriting(self, x):
     return x
 
 
+def raw(self, x):
+    return aj.raw_kernel("", "fill")(x, aj.Output(x.shape, x.dtype), grid=1, block=1)
+
+
 REFUSED = {
     "dropout": (nn.Dropout, r"draws random numbers .*a Dropout.*model\.eval\(\)"),
     "statistics": (lambda: nn.BatchNorm1d(4), r"changes block\.0\..*a BatchNorm1d.*model\.eval\(\)"),
@@ -215,6 +227,7 @@ REFUSED = {
         lambda: Does(lambda _, x: aj.cumulative_prod(x, axis=0)),
         "cumulative_prod along a free axis",
     ),
+    "raw": (lambda: Does(raw), "nothing for the op fill"),
     "fixed": (lambda: Does(lambda _, x: x.reshape(3, 2, 2)), "'batch' is not free"),
     "bits": (lambda: Does(lambda _, x: aj.nextafter(x.astype(aj.float64), 0.0)), "bits of a float64"),
 }

@@ -28,8 +28,10 @@ class Step(NamedTuple):
 class Divergence(ExportError):
     """The traces differ in more than their sizes."""
 
-    def __init__(self, values: Values = ()) -> None:
-        super().__init__("other work is done at other sizes of the free axes")
+    def __init__(
+        self, values: Values = (), message: str = "other work is done at other sizes of the free axes"
+    ) -> None:
+        super().__init__(message)
         self.values = values
 
 

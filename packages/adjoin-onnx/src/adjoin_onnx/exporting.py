@@ -116,7 +116,7 @@ def _convert(
     except Divergence as error:
         place = next(filter(None, [layers.path(value)[1] for value in error.values]), place)
         sizes = ", ".join(f"{name} {writer.size_of(name)}" for name in writer.traces[0])
-        raise ExportError(f"export: {error}, which were traced at {sizes}{place}; {_FIX}") from None
+        raise ExportError(f"export: {error}{place}, as traces at {sizes} show; {_FIX}") from None
     except ExportError as error:
         raise ExportError(f"export: {error}{place}{f'; {_FIX}' if len(traces) > 1 else ''}") from None
     return writer.model(arrays[: len(inputs)], dict(zip(outputs, results))), weights

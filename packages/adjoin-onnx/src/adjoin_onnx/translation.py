@@ -52,12 +52,13 @@ def _step(writer: Writer, step: Step, inputs: Sequence[Array], wanted: Sequence[
         names = [result] if isinstance(result, str) else result or []
         if max(wanted) < len(names):  # else it declined, or lacks the statistics for a backward pass
             return [names[i] for i in wanted]
+    label = op.label(step.nodes[0].attrs)
     if not is_composite:
-        raise ExportError(f"ONNX has nothing for the op {op.label(step.nodes[0].attrs)}")
+        raise ExportError(f"ONNX has nothing for the op {label}")
     try:
         return [x.name for x in translate(writer, [_definition(node, wanted) for node in step.nodes], inputs)]
     except Divergence:
-        raise ExportError(f"ONNX has nothing for {op.label(step.nodes[0].attrs)} along a free axis") from None
+        raise Divergence(message=f"ONNX has nothing for {label} along a free axis") from None
 
 
 def _definition(node: Node, wanted: Sequence[int]) -> Graph:

@@ -48,7 +48,7 @@ class Writer:
         self.traces = traces
         """The sizes of the free axes in each trace."""
         self.exact = exact
-        """Whether to do without ONNX's ops where runtimes are loose about NaN or about tiny results."""
+        """Whether to spend nodes on corners where runtimes are loose: NaN, tiny results and long sums."""
         self.scope = ""
         """What the names of new nodes begin with."""
         self.linear_layers: dict[str, Sequence[Array]] = {}

@@ -91,7 +91,7 @@ _EXPANSIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def expanded(node: Expr, exact: bool) -> Expr | None:
+def expanded(node: Expr) -> Expr | None:
     """What to write for `node`, or None if ONNX's op of that name will do."""
     op, dtype, args = node.op, node.dtype, [Scalar(arg) for arg in node.args]
     result: Any = None

@@ -88,9 +88,31 @@ def _conv_transpose(
     return _product(w, "ConvTranspose", out, x, weight, group=groups, **attrs)
 
 
+@rule("conv2d_weight_grad")
+def _conv2d_weight_grad(
+    w: Writer,
+    out: Array,
+    g: Array,
+    x: Array,
+    *,
+    size: Pair,
+    stride: Pair,
+    padding: Pair,
+    dilation: Pair,
+    groups: int,
+    tf32: bool,
+) -> str | None:
+    """A convolution in which the batch is the channels, and the gradient the filters."""
+    if groups > 1 or x.dtype is dtypes.float64:
+        return None
+    swapped = [each._replace(name=w.transposed(each.name, [1, 0, 2, 3])) for each in (x, g)]
+    y = _product(w, "Conv", out, *swapped, strides=dilation, pads=padding * 2, dilations=stride)
+    return w.transposed(w.op("Slice", y, *map(w.vector, ([0, 0], size, [2, 3]))), [1, 0, 2, 3])
+
+
 @rule("max_pool2d")
 def _max_pool2d(w: Writer, out: Array, x: Array, *, size: Dims, stride: Dims, padding: Pair) -> str | None:
-    if w.exact:
+    if w.exact:  # MaxPool may pass over NaN
         return None
     if size == x.shape[2:] and not any(padding):
         return w.narrow(reduced(w, "ReduceMax", w.wide(x), [2, 3]), x.dtype)
@@ -120,7 +142,7 @@ def _interpolate(
     # Resize finds the nearest pixel in floating point, which is sure to be right only at whole factors.
     factors = [each(lambda new, old: new / old, *pair) for pair in zip(size, x.shape[2:])]
     is_whole = is_fixed(*factors) and all(factor.is_integer() for factor in factors)
-    if w.exact or x.dtype is dtypes.float64 or (mode == "nearest" and not is_whole):
+    if x.dtype is dtypes.float64 or (mode == "nearest" and not is_whole):
         return None
     attrs = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
     if mode != "nearest":
@@ -135,9 +157,7 @@ def _interpolate(
 @rule("normalize")
 def _normalize(
     w: Writer, out: Array, x: Array, *affine: Array, axes: Sequence[int], features: Sequence[int], eps: float
-) -> str | None:
-    if w.exact:
-        return None
+) -> str:
     dtype = x.dtype.wide
     if axes == features and dtype is dtypes.float32:
         y = w.op("LayerNormalization", *map(w.wide, (x, *affine)), axis=axes[0], epsilon=float(eps))
@@ -156,11 +176,7 @@ def _normalize(
 
 
 @rule("batch_norm")
-def _batch_norm(
-    w: Writer, out: Array, x: Array, mean: Array, var: Array, *affine: Array, eps: float
-) -> str | None:
-    if w.exact:
-        return None
+def _batch_norm(w: Writer, out: Array, x: Array, mean: Array, var: Array, *affine: Array, eps: float) -> str:
     return w.narrow(
         w.op("BatchNormalization", *map(w.wide, (x, *affine, mean, var)), epsilon=float(eps)), x.dtype
     )
@@ -174,21 +190,19 @@ def _over_line(w: Writer, kind: str, x: str, dtype: DType, axis: int) -> str:
 
 
 @rule("softmax")
-def _softmax(w: Writer, out: Array, x: Array, *, axis: int, dtype: DType) -> str | None:
-    return None if w.exact else w.narrow(_over_line(w, "Softmax", w.wide(x), dtype.wide, axis), dtype)
+def _softmax(w: Writer, out: Array, x: Array, *, axis: int, dtype: DType) -> str:
+    return w.narrow(_over_line(w, "Softmax", w.wide(x), dtype.wide, axis), dtype)
 
 
 @rule("log_softmax")
-def _log_softmax(w: Writer, out: Array, x: Array, *, axis: int, dtype: DType) -> str | None:
-    return None if w.exact else w.narrow(_over_line(w, "LogSoftmax", w.wide(x), dtype.wide, axis), dtype)
+def _log_softmax(w: Writer, out: Array, x: Array, *, axis: int, dtype: DType) -> str:
+    return w.narrow(_over_line(w, "LogSoftmax", w.wide(x), dtype.wide, axis), dtype)
 
 
 @rule("attention")
 def _attention(
     w: Writer, out: Array, q: Array, k: Array, v: Array, *masks: Array, causal: bool, scale: Any, tf32: bool
-) -> str | None:
-    if w.exact:
-        return None
+) -> str:
     dtype = out.dtype.wide
     hidden = w.constant(-math.inf, dtype)
     scores = w.op("MatMul", w.wide(q), w.transposed(w.wide(k), [0, 1, 3, 2]))
@@ -199,5 +213,7 @@ def _attention(
     if causal:
         queries = w.op("Unsqueeze", counting(w, q.shape[2]), w.constant([1]))
         scores = w.op("Where", w.op("LessOrEqual", counting(w, k.shape[2]), queries), scores, hidden)
-    weights = _over_line(w, "Softmax", scores, dtype, 3) if masks else w.op("Softmax", scores, axis=3)
+    weights = (
+        _over_line(w, "Softmax", scores, dtype, 3) if masks or w.exact else w.op("Softmax", scores, axis=3)
+    )
     return _product(w, "MatMul", out, Array(weights, (), dtype), v)

@@ -51,9 +51,10 @@ def _matches(pattern: Expr, node: Expr, bound: list[Expr]) -> bool:
 
 
 def _activation(w: Writer, node: Expr, names: Mapping[Expr, str]) -> str | None:
-    for pattern, (kind, attrs) in () if w.exact else _patterns():
+    for pattern, (kind, attrs) in _patterns():
         bound: list[Expr] = []
-        if _matches(pattern, node, bound):
+        # Sigmoid's error is not relative to its tiny results.
+        if _matches(pattern, node, bound) and not (w.exact and kind == "Sigmoid"):
             return w.op(kind, names[bound[0]], **attrs)
     return None
 
@@ -90,7 +91,7 @@ def _write(w: Writer, root: Expr, names: dict[Expr, str]) -> str:
         elif node.op == "native":
             inner = Expr(node.attr, node.dtype, node.args)
             names[node] = _operation(w, inner, [names[arg] for arg in node.args])
-        elif (plain := expanded(node, w.exact)) is not None:
+        elif (plain := expanded(node)) is not None:
             names[node] = _write(w, rewrite([plain], _plain)[0], names)
         else:
             names[node] = _operation(w, node, [names[arg] for arg in node.args])

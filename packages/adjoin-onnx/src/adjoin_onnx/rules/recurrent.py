@@ -31,7 +31,7 @@ def _recurrence(
     tf32: bool,
 ) -> list[str] | None:
     size, dtype = weight.shape[1], out.dtype.wide
-    if w.exact or dtype is dtypes.float64 or not isinstance(size, int):
+    if dtype is dtypes.float64 or not isinstance(size, int):
         return None
     kind, gates, attrs = _CELLS[cell.kernel.name]
     order = w.constant(np.arange(len(gates) * size).reshape(-1, size)[gates].ravel())

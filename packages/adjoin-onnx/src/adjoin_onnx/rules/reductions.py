@@ -74,7 +74,7 @@ def _var(
 
 @rule("argmax")
 def _argmax(w: Writer, out: Array, x: Array, *, op: str, axes: Sequence[int], keepdims: bool) -> str | None:
-    if w.exact or len(axes) != 1 or x.dtype is dtypes.uint64:
+    if len(axes) != 1 or x.dtype is dtypes.uint64:
         return None
     along = {"axis": axes[0], "keepdims": int(keepdims)}
     best = w.op("ArgMax" if op == "argmax" else "ArgMin", w.wide(x), **along)
@@ -90,46 +90,29 @@ def _contract(w: Writer, out: Array, a: Array, b: Array, *, axes: Sequence[int])
     if 0 in a.shape or 0 in b.shape:
         return filled(w, out.shape, const(0, out.dtype))
 
-    def term(x: Array) -> tuple[str, str]:
-        """The letters of the axes longer than 1, and the other axes."""
-        letters = "".join(letter for letter, size in zip(string.ascii_lowercase, x.shape) if size != 1)
-        return letters, w.constant([axis for axis, size in enumerate(x.shape) if size == 1])
-
-    (left, _), (right, _), (result, ones) = map(term, (a, b, out))
-    operands = [w.op("Squeeze", w.wide(x), term(x)[1]) if 1 in x.shape else w.wide(x) for x in (a, b)]
+    left, right, result = (
+        "".join(letter for letter, size in zip(string.ascii_lowercase, x.shape) if size != 1)
+        for x in (a, b, out)
+    )
     if not (left and right):
         return reduced(w, "ReduceSum", w.op("Mul", w.wide(a), w.wide(b)), axes)
+
+    def ones(x: Array) -> str:
+        return w.constant([axis for axis, size in enumerate(x.shape) if size == 1])
+
+    operands = [w.op("Squeeze", w.wide(x), ones(x)) if 1 in x.shape else w.wide(x) for x in (a, b)]
     total = w.op("Einsum", *operands, equation=f"{left},{right}->{result}")
-    return w.op("Unsqueeze", total, ones) if 1 in out.shape else total
+    return w.op("Unsqueeze", total, ones(out)) if 1 in out.shape else total
 
 
-@rule("cumulative_sum")
-def _cumulative_sum(
-    w: Writer, out: Array, x: Array, *, axis: int, dtype: DType, include_initial: bool
-) -> str | None:
-    if w.exact:
+@rule("running_sums")
+def _running_sums(w: Writer, out: Array, x: Array) -> str:
+    inner = sum_type(w, x.dtype, x.shape[-1])
+    return w.cast(w.op("CumSum", w.cast(x, x.dtype, inner), w.constant(-1)), inner, x.dtype)
+
+
+@rule("sorted_places")
+def _sorted_places(w: Writer, out: Array, x: Array, *, descending: bool, count: Dim) -> str | None:
+    if x.dtype is dtypes.uint64:
         return None
-    terms = w.cast(w.cast(x, x.dtype, dtype.wide), dtype.wide, carrier(dtype))
-    sums = w.op("CumSum", terms, w.constant(axis))
-    return w.narrow(
-        w.op("Pad", sums, w.constant([1, 0]), "", w.constant([axis])) if include_initial else sums, dtype
-    )
-
-
-def _top(w: Writer, x: Array, count: Dim, axis: int, largest: bool) -> list[str] | None:
-    if w.exact or x.dtype is dtypes.uint64:
-        return None
-    values, places = w.ops("TopK", 2, w.wide(x), w.vector([count]), axis=axis, largest=int(largest))
-    return [w.narrow(values, x.dtype), places]
-
-
-@rule("sort")
-def _sort(w: Writer, out: Array, x: Array, *, axis: int, descending: bool, values: bool) -> Any:
-    found = _top(w, x, x.shape[axis], axis, descending)
-    return found and found[not values]
-
-
-@rule("topk")
-def _topk(w: Writer, out: Array, x: Array, *, k: Dim, axis: int, largest: bool) -> Any:
-    found = _top(w, x, k, axis, largest)
-    return found and found[1]
+    return w.ops("TopK", 2, w.wide(x), w.vector([count]), largest=int(descending))[1]

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,9 @@ from adjoin.backend.kernel import Kernel
 from adjoin.backend.program import Buffer, External, Operand, Program
 from adjoin.backend.sharing import Sharing
 from adjoin.core.dtypes import ALL, DType
+
+if TYPE_CHECKING:
+    from adjoin.core.graph import Graph
 
 VERSION = 1
 """The contract's version. It rises with any change that could break a backend, and not with additions."""
@@ -125,6 +128,14 @@ class Backend(ABC):
         No operand is empty. The strides of `outputs` are a suggestion: contiguous at first, and if the
         results turn out to be parts of a larger array, those of that array in a second call. Ops with
         float32 products have the attribute `tf32`, which says whether the user allows that precision.
+        """
+        return None
+
+    def claim_graph(self, graph: "Graph", inputs: Sequence[Operand], generic: bool) -> External | None:
+        """For engines with a compiler of their own: all of a program's ops as one call, or None.
+
+        The graph's outputs are distinct, computed and not empty; inputs may be empty. Its ops are core's own
+        and outside the versioned contract, so a backend that reads them must pin core's version.
         """
         return None
 

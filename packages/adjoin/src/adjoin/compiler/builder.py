@@ -3,7 +3,7 @@
 import bisect
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -25,7 +25,7 @@ from adjoin.compiler.index import Index, unravel
 from adjoin.compiler.stages import Array, Body, Call, Position, Read, Region, Stage, covers, start_in_parent
 from adjoin.core.device import Device
 from adjoin.core.dtypes import DType, uint8
-from adjoin.core.graph import Attrs, Interpreter
+from adjoin.core.graph import Attrs, Graph, Interpreter
 from adjoin.core.value import Shape, Spec, Value, dense_strides
 from adjoin.partial import stepwise
 
@@ -270,6 +270,27 @@ class Builder(Interpreter):
         external = offer(specs)
         if external is None or (external.eager_only and not self.generic):
             return None
+        return self._call(external, values, specs, offer)
+
+    def claim_graph(self, graph: Graph, values: Sequence[Value]) -> list[Value] | None:
+        """The results of a whole graph, if the backend takes it over."""
+        found = dict(zip(graph.inputs, values))
+        computed = [x for x in dict.fromkeys(graph.outputs) if x not in found and x.spec.size]
+        work, operands = Graph(graph.inputs, graph.nodes, computed), [_operand(x.spec) for x in values]
+        external = self.device.backend.claim_graph(work, operands, self.generic) if computed else None
+        if external is None:
+            return None
+        self.label = external.name
+        found.update(zip(computed, self._call(external, values, [x.spec for x in computed])))
+        return [found.get(x) or self.empty(x.spec.shape, x.spec.dtype) for x in graph.outputs]
+
+    def _call(
+        self,
+        external: External,
+        values: Sequence[Value],
+        specs: Sequence[Spec],
+        offer: Callable[[Sequence[Spec]], External | None] | None = None,
+    ) -> list[Value]:
         inputs = [x if want is None else self.laid_out(x, want) for x, want in zip(values, external.inputs)]
         outputs = [
             self.empty(spec.shape, spec.dtype, strides) for spec, strides in zip(specs, external.outputs)

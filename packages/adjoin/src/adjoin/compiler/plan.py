@@ -96,7 +96,8 @@ def _lower(builder: Builder, graph: Graph, specs: Sequence[Spec]) -> list[Value]
         return builder.apply(node.op, values, node.attrs)
 
     with builder.active():
-        outputs = graph.evaluate([builder.input(spec) for spec in specs], lower)
+        inputs = [builder.input(spec) for spec in specs]
+        outputs = builder.claim_graph(graph, inputs) or graph.evaluate(inputs, lower)
     builder.label = "copy"
     return outputs
 

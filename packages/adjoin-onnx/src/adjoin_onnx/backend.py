@@ -1,0 +1,141 @@
+"""The device `onnx`. Its tensors are in the host's memory, and ONNX Runtime runs each graph whole."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adjoin.backend import (
+    Access,
+    Backend,
+    DType,
+    External,
+    Kernel,
+    Memory,
+    Operand,
+    Program,
+    Run,
+    Work,
+    dtypes,
+)
+from adjoin.backend.evaluator import run_kernel, run_scatter
+from adjoin.core.graph import Graph
+
+Bytes = NDArray[np.uint8]
+
+CPU = "CPUExecutionProvider"
+MAX_SIZE = 2**31
+"""Providers count elements in 32 bits."""
+
+_VIEWS = {
+    "identity",
+    "detach",
+    "reshape",
+    "permute_dims",
+    "broadcast_to",
+    "getitem",
+    "contiguous",
+    "duplicate",
+}
+"""Ops that only arrange data. A graph of nothing else is left to core, which shares memory or copies it."""
+
+
+class OnnxBackend(Backend):
+    """`provider` takes the place of `$ADJOIN_ONNX_PROVIDER`, and `options` are that provider's own."""
+
+    contract = 1
+    speed = 1
+    dtypes = frozenset(dtypes.ALL) - {dtypes.float64}  # ONNX Runtime lacks many functions in it
+
+    def __init__(
+        self, index: int = 0, *, provider: str | None = None, options: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(index)
+        self.provider = provider or os.environ.get("ADJOIN_ONNX_PROVIDER") or CPU
+        self.options = ({"device_id": str(index)} if index else {}) | dict(options or {})
+        self.hardware = f"ONNX Runtime's {self.provider}"
+        self._used = self._peak = 0
+        if self.provider != CPU:
+            from adjoin_onnx.sessions import check_provider
+
+            check_provider(self.provider, self.options)
+        elif index:
+            raise ValueError(f"{CPU} has only the device onnx:0")
+
+    def allocate(self, size: int) -> Bytes:
+        buffer = np.empty(size, np.uint8)
+        self._count(size)
+        weakref.finalize(buffer, self._count, -size).atexit = False
+        return buffer
+
+    def _count(self, size: int) -> None:
+        self._used += size
+        self._peak = max(self._peak, self._used)
+
+    def offset(self, buffer: Bytes, start: int) -> Bytes:
+        return buffer[start:]
+
+    def upload(self, buffer: Bytes, data: Bytes) -> None:
+        buffer[: len(data)] = data
+
+    def download(self, buffer: Bytes, data: Bytes) -> None:
+        data[:] = buffer[: len(data)]
+
+    def synchronize(self) -> None:
+        """Work is done by the time that its call returns."""
+
+    def memory(self) -> Memory:
+        return Memory(self._used, self._peak, 0)
+
+    def claim_graph(self, graph: Graph, inputs: Sequence[Operand], generic: bool) -> External | None:
+        specs = {value.spec for node in graph.nodes for value in (*node.inputs, *node.outputs)}
+        if all(node.op.name in _VIEWS for node in graph.nodes) or any(
+            x.dtype not in self.dtypes for x in specs
+        ):
+            return None
+        if (largest := max(specs, key=lambda x: x.size)).size >= MAX_SIZE:
+            raise MemoryError(f"{largest} is too large for the device onnx, whose limit is 2**31 elements")
+        from adjoin_onnx.sessions import Session
+
+        session = Session(graph, inputs, self.provider, self.options, optimize=not generic)
+        strides = tuple(value.spec.strides for value in graph.outputs)
+        return External("onnxruntime", session, (None,) * len(inputs), strides)
+
+    def link(self, program: Program, fixed: Mapping[int, Bytes]) -> Run:
+        steps = [(_runner(step.work), step.buffers) for step in program.steps]
+
+        def run(given: Sequence[Bytes]) -> None:
+            rest = iter(given)
+            slots = [fixed[slot] if slot in fixed else next(rest) for slot in range(len(program.sizes))]
+            for work, refs in steps:
+                work([slots[slot][start:] for slot, start in refs])
+
+        return run
+
+
+def _runner(work: Work) -> Run:
+    """Around a session, core makes only copies. The evaluator is for those that are not plain."""
+    if isinstance(work, External):
+        return lambda buffers: work.call(*buffers)  # type: ignore[return-value]
+    if not isinstance(work, Kernel):
+        return partial(run_scatter, work)
+    is_plain = len(work.stores) == 1 and work.stores[0].value.op == "load" and not work.stores[0].value.args
+    return partial(_copy if is_plain else run_kernel, work)
+
+
+def _copy(kernel: Kernel, buffers: Sequence[Bytes]) -> None:
+    def elements(access: Access) -> NDArray[np.generic]:
+        dtype = kernel.buffers[access.buffer]
+        return strided(
+            buffers[access.buffer][access.offset * dtype.itemsize :], kernel.shape, dtype, access.strides
+        )
+
+    ((target, source),) = kernel.stores
+    elements(target)[...] = elements(source.attr)
+
+
+def strided(buffer: Bytes, shape: Sequence[int], dtype: DType, strides: Sequence[int]) -> NDArray[np.generic]:
+    return np.ndarray(shape, dtype.numpy, buffer, strides=[stride * dtype.itemsize for stride in strides])
