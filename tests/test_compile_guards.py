@@ -732,3 +732,46 @@ def test_the_garbage_collector_is_no_part_of_the_function(monkeypatch):
     finally:
         gc.callbacks.pop()
     assert gc.isenabled()
+
+
+def test_arrays_of_objects_and_of_records():
+    objects, records = np.array([2], object), np.array([(2,)], [("gain", "i4")])
+    record = records[0]
+    follows(lambda x: x * objects[0], lambda: objects.fill(5))
+    follows(lambda x: x * int(record["gain"]), lambda: records.fill(5))
+
+
+def test_a_metaclass_a_template_and_a_patched_function(monkeypatch):
+    meta, holder, template = type("Meta", (type,), {"gain": 2}), Plain(2), "{0.gain}"
+    settings = meta("Settings", (), {})
+    follows(lambda x: x * settings.gain, lambda: setattr(meta, "gain", 5))
+    follows(lambda x: x * int(template.format(holder)), lambda: setattr(holder, "gain", 5))
+    follows(lambda x: aj.abs(x) + 1, lambda: monkeypatch.setattr(aj, "abs", lambda x: x * 4))
+
+
+def test_catching_the_error_does_not_hide_a_read_of_data():
+    def f(x):
+        try:
+            return x * float(x)
+        except Exception:
+            return x
+
+    with pytest.raises(aj.TraceError, match=r"test_compile_guards\.py:\d+: .*cannot read"):
+        aj.compile(f)(aj.ones(()))
+
+
+def test_reading_on_in_a_file_raises():
+    file = io.StringIO("1\n2\n")
+    with pytest.raises(aj.TraceError, match="advances the iterator file"):
+        aj.compile(lambda x: x * int(file.readline()))(aj.ones(()))
+
+
+def test_objects_that_a_call_makes_belong_to_its_caller():
+    outside = Plain(0)
+    f = aj.compile(lambda: Plain([outside]))
+    for _ in range(3):
+        result = f()
+        assert result.gain == [outside]
+        result.gain.append(1)
+    with pytest.raises(aj.TraceError, match="inside a Plain"):
+        aj.compile(lambda x: Plain(x))(aj.ones(()))

@@ -137,3 +137,22 @@ def halving(x):
 def test_what_a_kernel_cannot_do_is_explained(function, error, message):
     with pytest.raises(error, match=message):
         aj.kernel(function)(aj.ones(2))
+
+
+class Settings:
+    gain = 2
+
+    def read(self):
+        return self.gain
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, aj.compile])
+@pytest.mark.parametrize("read", [lambda s: s.read(), lambda s, name="gain": getattr(s, name)])
+def test_a_kernel_and_its_rule_follow_data_however_they_reach_it(wrap, read):
+    value, slope, x = Settings(), Settings(), aj.ones(())
+    scale = aj.kernel(lambda x: x * read(value))
+    scale.derivative(lambda t, out, x: t * read(slope))
+    assert scale(x).item() == 2
+    both = wrap(aj.value_and_grad(lambda x: scale(x)))
+    for value.gain, slope.gain in (2, 2), (5, 2), (5, 7), (2, 2), (2, 2):
+        assert [y.item() for y in both(x)] == [value.gain, slope.gain]

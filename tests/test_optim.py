@@ -185,3 +185,20 @@ def test_the_rate_follows_a_model_into_float64(device):
     nn.init.zeros_(layer.to(aj.float64).bias)
     opt.step(layer.bias.sum().backward())
     assert layer.bias.item() == -0.1
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, aj.compile])
+def test_an_optimizer_of_ones_own_follows_what_it_reads(wrap):
+    class Plain(optim.Optimizer):
+        @staticmethod
+        def update(p, g, moments, coefficients, settings):
+            return [rule(p, factors[0] * g)]
+
+    p, factors, rule = parameter(0.0), [1], aj.kernel(lambda p, g: p - g)
+    opt = Plain([p], lr=1)
+    step, found = wrap(lambda: opt.step((p * 1).backward())), []
+    for change in [(1, rule), (1, rule), (10, rule), (10, aj.kernel(lambda p, g: p + 10 * g))]:
+        factors[0], rule = change
+        step()
+        found.append(p.item())
+    assert found == [-1, -2, -12, 88]

@@ -31,6 +31,7 @@ from adjoin.core.tensor import Tensor
 from adjoin.files.reading import load
 from adjoin.files.writing import save
 from adjoin.jit.function import compile
+from adjoin.jit.kernels import kernel
 from adjoin.jit.profiling import profile
 from adjoin.ops import anomalies, assignment  # noqa: F401 (core reaches them by name)
 from adjoin.ops.creation import (
@@ -123,7 +124,6 @@ from adjoin.ops.gather import dynamic_slice, one_hot, scatter_add, take, take_al
 from adjoin.ops.host import asarray
 from adjoin.ops.inspection import NamespaceInfo, can_cast, finfo, iinfo, isdtype, result_type
 from adjoin.ops.joining import concat, pad, stack
-from adjoin.ops.kernel import kernel
 from adjoin.ops.ordering import argsort, cumulative_prod, cumulative_sum, diff, sort, topk
 from adjoin.ops.products import matmul
 from adjoin.ops.raw import Output, raw_kernel

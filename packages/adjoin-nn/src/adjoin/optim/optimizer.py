@@ -9,10 +9,13 @@ import adjoin as aj
 from adjoin import Device, Gradients, Tensor
 from adjoin.core.interrupts import uninterrupted
 from adjoin.core.op import Composite
+from adjoin.jit.memo import Memo
 from adjoin.ops.bounds import fault
 from adjoin.optim.group import Group, Part, Share
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
+
+_editions = Memo[object]()
 
 
 class Optimizer:
@@ -58,7 +61,7 @@ class Optimizer:
         coefficients: Sequence[Tensor],
         settings: Mapping[str, Any],
     ) -> Sequence[Tensor]:
-        """The new parameter, then its new moments. It is traced once, so it may read only its arguments."""
+        """The new parameter, then its new moments. It is traced, so tensors must be among its arguments."""
         raise NotImplementedError
 
     def check(self, settings: Mapping[str, Any]) -> None:
@@ -140,7 +143,10 @@ class Optimizer:
         parts, targets, operands = zip(*shares)
         failure = fault(device) if only_if is None else aj.where(only_if, fault(device), 1)
         others = *chain(*operands), failure, *scale
-        _optimizer_step.update([*chain(*targets)], *others, kind=type(self), parts=parts)
+        written, kind = [*chain(*targets)], type(self)
+        is_ours = kind.__module__.startswith("adjoin.")
+        edition = None if is_ours else _edition(kind, parts, [*written, *others])
+        _optimizer_step.update(written, *others, kind=kind, parts=parts, edition=edition)
 
     def zero_grad(self) -> None:
         raise AttributeError("adjoin has no `zero_grad`: write `opt.step(loss.backward())`, and nothing else")
@@ -198,8 +204,22 @@ class Optimizer:
         return new
 
 
+def _edition(kind: type[Optimizer], parts: tuple[Part, ...], tensors: Sequence[Tensor]) -> object:
+    """An object that stays the same until something changes that a user's `update` reads from outside."""
+    specs = tuple([tensor._value.spec.plain() for tensor in tensors])
+
+    def rehearse() -> object:
+        _optimizer_step.infer(specs, {"kind": kind, "parts": parts, "edition": None}, specs[0].device)
+        return object()
+
+    key: Any = kind, parts, specs
+    return _editions.get(key, kind, rehearse)
+
+
 @Composite
-def _optimizer_step(*tensors: Tensor, kind: type[Optimizer], parts: tuple[Part, ...]) -> list[Tensor]:
+def _optimizer_step(
+    *tensors: Tensor, kind: type[Optimizer], parts: tuple[Part, ...], edition: object
+) -> list[Tensor]:
     """The tensors are each group's targets, then each group's operands, the fault and any scale."""
     rest = iter(tensors)
     targets = [list(islice(rest, part.targets)) for part in parts]

@@ -19,6 +19,11 @@ Attrs = Mapping[str, Any]
 class TraceError(RuntimeError):
     """Code under `aj.compile` did something that a replay could not repeat."""
 
+    def __init__(
+        self, message: str
+    ) -> None:  # `aj.compile` watches for this call, in case the error is caught
+        super().__init__(message)
+
 
 class Node(NamedTuple):
     op: "Op"

@@ -108,11 +108,18 @@ def names_in(code: CodeType) -> Names:
             uses.append(_use(step, steps[i - 1], fixed))
     if reflects or "__setattr__" in code.co_names:
         uses += [Use(value) for value in code.co_consts if isinstance(value, str)]
-    if "format" in code.co_names or "format_map" in code.co_names:  # as in "{0.gain}".format(config)
-        texts = [value for value in code.co_consts if isinstance(value, str) and "{" in value]
-        uses += [Use(name) for text in texts for name in re.findall(r"\.(\w+)", text)]
+    uses += [Use(name) for text in code.co_consts if isinstance(text, str) for name in fields_in(text)]
     parameters = tuple({use.parameter for use in uses if use.parameter})
     return Names(tuple(globals_), tuple(imports), tuple(dict.fromkeys(uses)), parameters, reflects)
+
+
+def fields_in(template: str) -> list[str]:
+    """The attributes that `template.format` would read, such as `gain` in "{0.gain}"."""
+    return [
+        name
+        for path in re.findall(r"\{\w*([.\[][\w.\[\]]*)", template)
+        for name in re.findall(r"\.(\w+)", path)
+    ]
 
 
 def _has_flag(step: dis.Instruction) -> bool:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from logging import Logger
 from typing import Any, NamedTuple
 
+from adjoin.jit.tokens import is_plain, plain_token
+
 
 class Probe(NamedTuple):
     """State that lies inside a C object, and can only be compared as a whole."""
@@ -23,6 +25,11 @@ def digest(array: Any) -> object:
 
 def progress(iterator: Any) -> object:
     return operator.length_hint(iterator, -1), repr(iterator)
+
+
+def elements(array: Any) -> object:
+    """For an array of objects. The snapshot keeps alive those that go by their ids."""
+    return [plain_token(item) if is_plain(item) else id(item) for item in array.flat]
 
 
 def levels(logger: Logger) -> object:

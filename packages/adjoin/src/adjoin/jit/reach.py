@@ -7,7 +7,7 @@ from logging import Logger
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from adjoin.jit.code import Use, names_in
+from adjoin.jit.code import Use, fields_in, names_in
 
 
 def _class_of(value: Any) -> type | None:
@@ -85,6 +85,13 @@ class Reach:
         # A `cached_property` only looks up the name that its caller has spelled out.
         if names.reflects and frame.f_globals.get("__name__") != "functools":
             self.whole |= kinds
+        return found
+
+    def add_template(self, text: str) -> list[str]:
+        """As `add`, for a string that the code can reach and may format."""
+        found = fields_in(text)
+        self._read.update((name, None) for name in found)
+        self.attributes.update(found)
         return found
 
     def add_logger(self, logger: Logger) -> None:

@@ -38,7 +38,7 @@ from adjoin.core.modes import modes
 from adjoin.core.tensor import Tensor
 from adjoin.jit.code import is_library, is_library_container, is_own, may_be_reloaded, names_in
 from adjoin.jit.places import ClassNamespace, ContextCell, Elements, Fields, Namespace, Place, Tags, slots_of
-from adjoin.jit.probes import Cache, Probe, digest, levels, progress
+from adjoin.jit.probes import Cache, Probe, digest, elements, levels, progress
 from adjoin.jit.reach import Reach
 from adjoin.jit.tokens import is_plain, plain_token, tensor_token
 from adjoin.ops.kernel import Elementwise
@@ -112,15 +112,18 @@ class Snapshot:
 
     def _reconsider(self, names: Iterable[str]) -> None:
         """Follows what the reach has come to include: these `names`, and perhaps computed ones."""
-        for name in names:
-            for place, kind in self._waiting.pop(name, ()):
-                self._offer(place, kind, name)
+        self._offer_again(names)
         self._drain()
         if self.reach.all_attributes or self.reach.whole:
             places, self._open = self._open, []
             for place, kind in places:
                 self._follow_unnamed(place, kind)
             self._drain()
+
+    def _offer_again(self, names: Iterable[str]) -> None:
+        for name in names:
+            for place, kind in self._waiting.pop(name, ()):
+                self._offer(place, kind, name)
 
     def containers(self) -> list[object]:
         """The keys of the places, but for those of tensors that have no attributes."""
@@ -196,6 +199,8 @@ class Snapshot:
             value, path = self._queue.popleft()
             if is_plain(value):
                 token = plain_token(value)
+                if type(value) is str and "{" in value:
+                    self._offer_again(self.reach.add_template(value))
             elif type(value) is tuple and all(map(is_plain, value)):  # equal ones need not be one object
                 token = tuple(map(plain_token, value))
             elif id(value) in self.seen:
@@ -234,7 +239,7 @@ class Snapshot:
         if kind in _WRAPPERS:
             self._queue += [(getattr(value, name), path) for name in _WRAPPERS[kind]]
             return kind
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        if isinstance(value, np.ndarray | np.void) and not value.dtype.hasobject:
             return self._probe(value, path, digest, "data")
         if isinstance(value, set | frozenset):
             self._queue += [(member, f"a member of {path}") for member in value if not is_plain(member)]
@@ -242,12 +247,13 @@ class Snapshot:
         if isinstance(value, bytearray | array.array | memoryview):
             return self._probe(value, path, bytes, "data")
         if isinstance(value, Elementwise):
-            is_fixed = value.outside() is None
-            return id(value), None if is_fixed else self._probe(value, path, type(value).outside, "data")
+            if type(value) is not Elementwise:  # a user's, which may read from outside
+                self._follow_all(self._place(id(value), lambda: Fields(value, path, ("function", "_rule"))))
+            return id(value)
         if isinstance(value, FunctionType):
             self._visit_function(value, path)
         elif isinstance(value, ModuleType):
-            if value.__name__ not in ("adjoin", "builtins") and not value.__name__.startswith("numpy"):
+            if value.__name__ != "builtins" and not value.__name__.startswith("numpy"):
                 place = self._place(id(vars(value)), lambda: Namespace(vars(value), path))
                 place.sized = True
                 self._follow_named(place, is_open=is_own(value.__name__))
@@ -280,7 +286,7 @@ class Snapshot:
                 self._follow_named(self._place(id(vars(function)), lambda: Namespace(vars(function), path)))
 
     def _visit_class(self, kind: type) -> None:
-        for base in kind.__mro__:
+        for base in (*kind.__mro__, *type.mro(type(kind))):
             if is_own(base.__module__) and id(base) not in self.places:
                 place = self._place(id(base), functools.partial(ClassNamespace, base, base.__name__))
                 self._follow_named(place, is_open=True)
@@ -292,6 +298,8 @@ class Snapshot:
             items = list(value.flat) if isinstance(value, np.ndarray) else value
             self._queue += [(item, f"{path}[{i}]") for i, item in enumerate(items)]
             size = len(items)
+            if isinstance(value, np.ndarray):
+                self._probe(value, path, elements, "data")
         elif isinstance(value, dict | MappingProxyType | list | deque):
             place = self._place(
                 id(value), lambda: (Elements if isinstance(value, Sequence) else Place)(value, path)

@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from adjoin.core import nest, tape
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph, TraceError, extract
@@ -30,8 +28,8 @@ def _outside(place: tuple[dict[int, Any], int], _: list[Any]) -> Any:
     return place[0][place[1]]
 
 
-def _copied(value: Any, _: list[Any]) -> Any:
-    return copy.copy(value)
+def _copied(original: tuple[Any, dict[int, Any]], _: list[Any]) -> Any:
+    return copy.deepcopy(original[0], dict(original[1]))
 
 
 class _Write(NamedTuple):
@@ -77,7 +75,6 @@ class Trace:
         self.repeatable = None not in self.data_changes.values()
         self.structure, tensors = nest.flatten(result, self._rebuild_result)
         tensors += effects
-        self._refuse_hidden_tensors(tracer)
 
         found = [*arguments, *self.snapshot.tensors]
         known = {tensor: i for i, tensor in reversed(list(enumerate(found)))}
@@ -153,23 +150,21 @@ class Trace:
         return None
 
     def _rebuild_result(self, value: Any) -> nest.Branch | None:
-        if id(value) not in self.snapshot.seen and isinstance(value, np.ndarray | set | bytearray):
-            return None if tensors_in([value]) else nest.Branch(_copied, copy.copy(value), ())
-        return self._refer(value)
-
-    def _refuse_hidden_tensors(self, tracer: StateTracer) -> None:
-        objects: list[Any] = []
-        outline(self.structure, objects)
-        for item in objects:
-            if isinstance(item, Iterator):
-                raise TraceError(
-                    "a compiled function cannot return an iterator or a generator; return a list"
-                )
-            if any(map(tracer.owns, tensors_in([item]))):
-                raise TraceError(
-                    f"a compiled function cannot return tensors inside a {type(item).__name__}; "
-                    "return them in tuples, lists, dicts or dataclasses"
-                )
+        """Each call's result has its own copies of the objects that the call made."""
+        if (outside := self._refer(value)) or is_plain(value) or nest.container(value):
+            return outside
+        if isinstance(value, Iterator):
+            raise TraceError("a compiled function cannot return an iterator or a generator; return a list")
+        if tensors_in([value]):
+            raise TraceError(
+                f"a compiled function cannot return tensors inside a {type(value).__name__}; "
+                "return them in tuples, lists, dicts or dataclasses"
+            )
+        shared = {key: item for key, (_, item) in self.snapshot.seen.items()}
+        try:
+            return nest.Branch(_copied, (copy.deepcopy(value, dict(shared)), shared), ())
+        except TypeError as error:
+            raise TraceError(f"a compiled function cannot return what it cannot copy: {error}") from None
 
     def _find_origins(
         self, name: str, tracer: StateTracer, outputs: Sequence[Tensor], known: Mapping[Tensor, int]

@@ -1,6 +1,7 @@
 """Watching user code while it is traced: what it can reach, what it changes, and what no replay could do."""
 
 import gc
+import io
 import os
 import pickle
 import random
@@ -122,6 +123,9 @@ class Watch:
                 self.snapshot.reach.add_logger(frame.f_locals["self"])
         elif event == "call":
             filename = frame.f_code.co_filename
+            if frame.f_code is TraceError.__init__.__code__:
+                # Code that catches it goes on in another way than it would eagerly.
+                self._refusal = self._refusal or f"{_user_line(frame)}: {frame.f_locals['message']}"
             if is_standard(filename) and _serves_user(frame):
                 self.snapshot.hand_over(frame)
             if is_library(filename) or _is_generated(frame):
@@ -131,8 +135,12 @@ class Watch:
                 if getattr(iterator, "gi_frame", None) is frame:
                     self._refuse(_user_line(frame.f_back), "iterator", path)
         elif event == "c_call" and modes.tracer is not None:
-            if function is os.urandom or isinstance(getattr(function, "__self__", None), random.Random):
+            owner = getattr(function, "__self__", None)
+            if function is os.urandom or isinstance(owner, random.Random):
                 self._refuse(_user_line(frame), "generator", "Python's or NumPy's random numbers")
+            elif isinstance(owner, io.IOBase) and function.__name__.startswith("read"):
+                if file := self.snapshot.path_of(owner):
+                    self._refuse(_user_line(frame), "iterator", file)
             elif function is next and not is_library(frame.f_code.co_filename):
                 # Some iterators show no progress. One that the code names is taken to be the one advanced.
                 names = (*frame.f_code.co_names, *frame.f_code.co_freevars, *frame.f_code.co_varnames)

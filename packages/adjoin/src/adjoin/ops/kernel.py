@@ -1,9 +1,8 @@
-"""`aj.kernel`: a Python function of scalars as an elementwise op."""
+"""A Python function of scalars as an elementwise op."""
 
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
-from types import CodeType
 from typing import Any, NamedTuple, overload
 
 import numpy as np
@@ -11,14 +10,13 @@ import numpy as np
 from adjoin.backend import Expr, cast
 from adjoin.core import dtypes
 from adjoin.core.caches import BoundedCache
-from adjoin.core.dtypes import DType
 from adjoin.core.graph import Attrs
 from adjoin.core.tensor import Tensor
 from adjoin.ops.formula import Formula, Rule, argument, pointwise, with_rule
 from adjoin.ops.scalar import Scalar, context, explore, result_type, to_expr
 
 
-class _Traced(NamedTuple):
+class Traced(NamedTuple):
     attrs: Attrs
     several: bool
 
@@ -36,7 +34,7 @@ class Elementwise:
         self.name = function.__name__.strip("_")
         self.function = function
         self._rule: Rule | None = None
-        self._traced: BoundedCache[_Traced] = BoundedCache(1024)
+        self._traced: BoundedCache[Traced] = BoundedCache(1024)
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
@@ -54,10 +52,6 @@ class Elementwise:
         self._traced.clear()
         return rule
 
-    def outside(self) -> Hashable:
-        """What else the expression depends on."""
-        return None
-
     @overload
     def __call__(self, x: Tensor, /, *args: Any, **kwargs: Any) -> Tensor: ...
     @overload
@@ -65,7 +59,7 @@ class Elementwise:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
             args = self._positional(args, kwargs)
-        tensors, key = [], [self.outside()]
+        tensors, key = [], list[Hashable]()
         for arg in args:
             if isinstance(arg, Tensor):
                 tensors.append(arg)
@@ -80,7 +74,7 @@ class Elementwise:
                     f"{self.name}: at least one operand must be a tensor; make one with aj.asarray"
                 )
             return self._on_scalars(args)
-        attrs, several = self._traced.get(tuple(key)) or self._traced.store(tuple(key), self._trace(args))
+        attrs, several = self._find(tuple(key), args)
         results = pointwise.apply(tensors, attrs)
         return tuple(results) if several else results[0]
 
@@ -92,13 +86,15 @@ class Elementwise:
         self, inputs: Sequence[Tensor], results: Sequence[Tensor], cotangents: Sequence[Tensor | None]
     ) -> list[Any]:
         """For gradient rules: the gradients of `inputs`, through an earlier call that gave `results`."""
-        key = self.outside(), *[x.dtype for x in inputs]
-        attrs, _ = self._traced.get(key) or self._traced.store(key, self._trace(inputs))
+        attrs, _ = self._find(tuple([x.dtype for x in inputs]), inputs)
         signature = pointwise.signature([x._value.spec.plain() for x in inputs], attrs)
         pullback = signature.pullback((True,) * len(inputs), tuple(g is not None for g in cotangents))
         known: list[Any] = [*inputs, *results, *cotangents]
         found = dict(zip(pullback.gives, pullback([known[i] for i in pullback.reads])))
         return [found.get(i) for i in range(len(inputs))]
+
+    def _find(self, key: Hashable, args: Sequence[Any]) -> Traced:
+        return self._traced.get(key) or self._traced.store(key, self._trace(args))
 
     def _positional(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         bound = inspect.signature(self.function).bind(*args, **kwargs)
@@ -125,7 +121,7 @@ class Elementwise:
             return result
         return Scalar(with_rule(result.expr, [to_expr(arg, result.dtype) for arg in args], self._rule))
 
-    def _trace(self, args: Sequence[Any]) -> _Traced:
+    def _trace(self, args: Sequence[Any]) -> Traced:
         given = [arg.dtype for arg in args if isinstance(arg, Tensor)]
         scalars = iter([Scalar(cast(argument(i, dtype), dtype.wide)) for i, dtype in enumerate(given)])
         floats = [dtype for dtype in given if dtype.is_float]
@@ -142,55 +138,11 @@ class Elementwise:
         finally:
             context.float_type = before
         results = tuple(cast(expr, storage) if expr.dtype is storage.wide else expr for expr in exprs)
-        return _Traced({"formula": Formula(self.name, results)}, isinstance(result, tuple))
-
-
-class _UserKernel(Elementwise):
-    """A kernel that follows changes to the numbers and kernels that it reads from outside."""
-
-    def outside(self) -> Hashable:
-        return _outside(self.function, set())
-
-
-def _names(code: CodeType) -> list[str]:
-    return [*code.co_names, *(name for c in code.co_consts if isinstance(c, CodeType) for name in _names(c))]
-
-
-def _outside(function: Any, seen: set[int]) -> Hashable:
-    names = _names(function.__code__)
-
-    def key(value: Any) -> Hashable:
-        if value is None or isinstance(value, int | float | str | np.generic):
-            return number_key(value)
-        if id(value) in seen or type(value) is Elementwise or isinstance(value, Tensor | DType):
-            return id(value)
-        seen.add(id(value))
-        if isinstance(value, dict):
-            return tuple([(name, key(item)) for name, item in value.items()])
-        if isinstance(value, list | tuple | np.ndarray):
-            return tuple(map(key, np.ravel(value) if isinstance(value, np.ndarray) else value))
-        inner = value.function if isinstance(value, Elementwise) else value
-        if hasattr(inner, "__code__"):
-            return inner.__code__, _outside(inner, seen)
-        return tuple([key(getattr(value, name, None)) for name in names])
-
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
-    defaults = [*(function.__defaults__ or ())]
-    return tuple(map(key, cells + defaults + [function.__globals__.get(name) for name in names]))
-
-
-def kernel(function: Callable[..., Any]) -> Elementwise:
-    """Turns a function of scalars into an elementwise op on tensors, for every device.
-
-    The op broadcasts and fuses, and its derivative is derived. The function may use operators, `aj`'s
-    elementwise functions, other kernels and `if` on its values, and may return a tuple. Only the branch taken
-    contributes to the gradient. Python numbers reach it unchanged.
-    """
-    return _UserKernel(function)
+        return Traced({"formula": Formula(self.name, results)}, isinstance(result, tuple))
 
 
 def builtin(function: Callable[..., Any]) -> Elementwise:
-    """`kernel` for functions that read nothing that can change, which saves looking at every call."""
+    """`aj.kernel` for functions that read nothing that can change, which saves looking at every call."""
     return Elementwise(function)
 
 
