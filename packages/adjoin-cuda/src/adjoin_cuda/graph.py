@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p, pointer
 
 from adjoin.backend import Program, Ref
-from adjoin_cuda import driver, fills, schedule, tensor_maps
+from adjoin_cuda import driver, nodes, schedule, tensor_maps
 from adjoin_cuda.codegen import Launch, assemble, generate
 from adjoin_cuda.codegen.code import ceil_div
 from adjoin_cuda.context import Context
@@ -16,10 +16,6 @@ from adjoin_cuda.tasks import Task, lower
 
 _RELAXED_CAPTURE = 2  # CUstreamCaptureMode: other threads carry on meanwhile
 _SET_DEPENDENCIES = 1
-_FULL_EDGE = bytes(8)  # CUgraphEdgeData
-_EARLY_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])  # programmatic: see `await_inputs` in the prelude
-_KERNEL_NODE = 0
-_NEIGHBOURS = "cuGraphNodeGetDependencies_v2", "cuGraphNodeGetDependentNodes_v2"
 _HEAVY = ("product", "attention", "columns", "merged")
 """The kinds of kernel in which a block or two keep a processor busy."""
 _MOST_SPREAD = 2
@@ -56,9 +52,9 @@ class Graph:
         self._users: dict[int, set[_KernelNode]] = {slot: set() for slot in self._moving}
 
         tasks = schedule.arrange(lower(staged, context.target))
-        nodes = self._kernel_nodes(tasks)
+        kernels = self._kernel_nodes(tasks)
         with context.capture_lock:
-            graph = self._build(tasks, nodes)
+            graph = self._build(tasks, kernels)
         self._executable = c_void_p()
         weakref.finalize(self, _destroy, context, graph, self._executable).atexit = False
         driver.call("cuGraphInstantiateWithFlags", byref(self._executable), graph, c_uint64(0))
@@ -91,14 +87,14 @@ class Graph:
         works = {task.work for task in tasks if isinstance(task.work, tuple)}
         launches = {work: self._spread(assemble(work), work[0].kind) for work in works}
         functions = dict(zip(launches, self._context.functions(launches.values())))
-        nodes = {}
+        kernels = {}
         for i, task in enumerate(tasks):
             if isinstance(task.work, tuple):
-                nodes[i] = node = _KernelNode(launches[task.work], functions[task.work], task.buffers)
+                kernels[i] = node = _KernelNode(launches[task.work], functions[task.work], task.buffers)
                 node.bind(self._slots)
                 for slot in self._users.keys() & {ref.slot for ref in task.buffers}:
                     self._users[slot].add(node)
-        return nodes
+        return kernels
 
     def _spread(self, launch: Launch, kind: str) -> Launch:
         """`launch`, with enough shared memory that no processor takes more than its share of the blocks.
@@ -111,7 +107,7 @@ class Graph:
             return launch
         return launch._replace(shared=max(launch.shared, self._context.most_shared // (share + 1) + 1024))
 
-    def _build(self, tasks: Sequence[Task], nodes: Mapping[int, _KernelNode]) -> c_void_p:
+    def _build(self, tasks: Sequence[Task], kernels: Mapping[int, _KernelNode]) -> c_void_p:
         """Libraries add their nodes by stream capture; ours go straight into the graph being captured."""
         stream = self._context.capture_stream
         ends: list[list[int]] = []  # the last nodes of each task
@@ -119,7 +115,7 @@ class Graph:
             for i, task in enumerate(tasks):
                 before = list(dict.fromkeys(node for earlier in task.after for node in ends[earlier]))
                 if isinstance(task.work, tuple):
-                    ends.append([self._add_kernel(graph, nodes[i], before)])
+                    ends.append([self._add_kernel(graph, kernels[i], before)])
                 else:
                     _continue_from(stream, before)
                     task.work(stream, [self._slots[slot] + offset for slot, offset in task.buffers])
@@ -133,16 +129,15 @@ class Graph:
         return graph
 
     def _replace_memsets(self, graph: c_void_p) -> None:
-        for old in _listed("cuGraphGetNodes", graph):
-            if _kind(old) == fills.MEMSET_NODE and (fill := fills.as_kernel(old)):
-                launch = assemble([generate(fill[0], self._context.target, generic=True)])
-                node = _KernelNode(launch, self._context.functions([launch])[0], [Ref(0, 0)])
-                node.bind([fill[1]])
-                before, after = (_listed(name, c_void_p(old), with_edges=True) for name in _NEIGHBOURS)
-                new = self._add_kernel(graph, node, before)
-                driver.call("cuGraphDestroyNode", c_void_p(old))
-                for follower in after:
-                    _connect(graph, [new], follower, _FULL_EDGE)
+        """A library's memset between two kernels leaves the card idle for microseconds. A kernel does not."""
+        for old, kernel, address in nodes.small_memsets(graph):
+            launch = assemble([generate(kernel, self._context.target, generic=True)])
+            node = _KernelNode(launch, self._context.functions([launch])[0], [Ref(0, 0)])
+            node.bind([address])
+            before, after = nodes.remove(old)
+            new = self._add_kernel(graph, node, before)
+            for follower in after:
+                nodes.connect(graph, [new], follower, early=False)
 
     def _add_kernel(self, graph: c_void_p, node: _KernelNode, before: list[int]) -> int:
         early = self._early and bool(before)
@@ -150,8 +145,7 @@ class Graph:
         node.handle = driver.create("cuGraphAddKernelNode_v2", graph, *dependencies, node.params)
         address = node.handle.value or 0
         if early:
-            edges = b"".join(_EARLY_EDGE if _kind(each) == _KERNEL_NODE else _FULL_EDGE for each in before)
-            _connect(graph, before, address, edges)
+            nodes.connect(graph, before, address, early=True)
         return address
 
 
@@ -170,36 +164,15 @@ def _capture(stream: c_void_p) -> Iterator[c_void_p]:
 
 def _capture_state(stream: c_void_p) -> tuple[c_void_p, list[int]]:
     """The graph being captured, and the nodes that the stream's next work would follow."""
-    graph, nodes, count = c_void_p(), POINTER(c_void_p)(), c_size_t()
+    graph, last, count = c_void_p(), POINTER(c_void_p)(), c_size_t()
     driver.call(
-        "cuStreamGetCaptureInfo_v2", stream, byref(c_int()), None, byref(graph), byref(nodes), byref(count)
+        "cuStreamGetCaptureInfo_v2", stream, byref(c_int()), None, byref(graph), byref(last), byref(count)
     )
-    return graph, [nodes[i] for i in range(count.value)]
+    return graph, [last[i] for i in range(count.value)]
 
 
-def _continue_from(stream: c_void_p, nodes: list[int]) -> None:
-    driver.call("cuStreamUpdateCaptureDependencies", stream, *driver.array(nodes), _SET_DEPENDENCIES)
-
-
-def _connect(graph: c_void_p, before: list[int], node: int, edges: bytes) -> None:
-    (sources, count), (targets, _) = driver.array(before), driver.array([node] * len(before))
-    driver.call("cuGraphAddDependencies_v2", graph, sources, targets, edges, count)
-
-
-def _listed(function: str, of: c_void_p, with_edges: bool = False) -> list[int]:
-    """The nodes that a function of the driver lists."""
-    count = c_size_t()
-    driver.call(function, of, None, *[None] * with_edges, byref(count))
-    nodes, edges = (c_void_p * count.value)(), (c_uint64 * count.value)()
-    if count.value:
-        driver.call(function, of, nodes, *[edges] * with_edges, byref(count))
-    return list(nodes)
-
-
-def _kind(node: int) -> int:
-    kind = c_int()
-    driver.call("cuGraphNodeGetType", c_void_p(node), byref(kind))
-    return kind.value
+def _continue_from(stream: c_void_p, last: list[int]) -> None:
+    driver.call("cuStreamUpdateCaptureDependencies", stream, *driver.array(last), _SET_DEPENDENCIES)
 
 
 def _destroy(context: Context, graph: c_void_p, executable: c_void_p) -> None:

@@ -57,7 +57,8 @@ struct Attention {
 
         INLINE Rounded(Scores& s) {
 #pragma unroll
-            for (int n = 0; n < TILE / 4; n++) at[n / 4][n % 4] = pair(s[n / 2][n % 2 * 2], s[n / 2][n % 2 * 2 + 1]);
+            for (int n = 0; n < TILE / 4; n++)
+                at[n / 4][n % 4] = pair(s[n / 2][n % 2 * 2], s[n / 2][n % 2 * 2 + 1]);
         }
     };
 
@@ -66,8 +67,10 @@ struct Attention {
         return !masked || mask.at[query * mask.row + key * mask.column];
     }
 
-    // Scales the scores of the rows from `first` and the columns from `at`, and hides those that are not seen.
-    template <bool owns_keys> INLINE void finish_scores(Scores& s, int first, int at) const {
+    // Scales the scores of the rows from `first` and the columns from `at`, and hides those that are not
+    // seen.
+    template <bool owns_keys>
+    INLINE void finish_scores(Scores& s, int first, int at) const {
 #pragma unroll
         for (int n = 0; n < TILE / 2; n++) s[n / 4][n % 4] = __fmul_rn(s[n / 4][n % 4], scale);
         int query = owns_keys ? at : first, key = owns_keys ? first : at;
@@ -80,7 +83,8 @@ struct Attention {
         }
     }
 
-    template <int ROWS> struct alignas(1024) Keys {
+    template <int ROWS>
+    struct alignas(1024) Keys {
         Tile<ROWS, D> k;
         Tile<ROWS, DV> v;
 
@@ -91,7 +95,8 @@ struct Attention {
     };
 
     // What the gradients need to know about some queries. Without `out`, their means are known already.
-    template <int ROWS, bool with_out> struct alignas(1024) Queries {
+    template <int ROWS, bool with_out>
+    struct alignas(1024) Queries {
         Tile<ROWS, D> q;
         Tile<ROWS, DV> g;
         Tile<with_out ? ROWS : 1, DV> out;
@@ -125,7 +130,8 @@ struct Attention {
     };
 
     // Runs `use(tile, at)` for the other side's rows from `start` to `end`, which pass through two slots.
-    template <class Slot, class Use> INLINE void stream(Slot* slots, int start, int end, Use use) const {
+    template <class Slot, class Use>
+    INLINE void stream(Slot* slots, int start, int end, Use use) const {
         if (start < end) slots[0].fetch(*this, start);
 #pragma unroll 1
         for (int at = start, slot = 0; at < end; at += TILE, slot ^= 1) {

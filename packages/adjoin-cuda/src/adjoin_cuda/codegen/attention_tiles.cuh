@@ -3,7 +3,8 @@
 // In a result of the tensor cores, lane 4g + t holds rows g and g + 8, and columns 2t and 2t + 1 of every 8.
 
 // An array of shape (batch, heads, rows, columns).
-template <class T> struct Heads {
+template <class T>
+struct Heads {
     T* at;
     i64 batch, head, row, column;
 
@@ -11,7 +12,8 @@ template <class T> struct Heads {
 };
 
 // Rows in shared memory. Those longer than 64 are cut in two, and the second halves follow all the first.
-template <int ROWS, int WIDTH> struct Tile {
+template <int ROWS, int WIDTH>
+struct Tile {
     static constexpr int LINE = WIDTH <= 16 ? 16 : WIDTH <= 32 ? 32 : 64;
     u16 lines[(WIDTH + LINE - 1) / LINE][ROWS * LINE];
 
@@ -19,7 +21,8 @@ template <int ROWS, int WIDTH> struct Tile {
     INLINE u32 address(u32 column) { return __cvta_generic_to_shared(lines[column / LINE]); }
 
     // Starts to copy the rows from `first` on, with zeros past `rows` and `width`.
-    template <int THREADS> INLINE void fetch(Heads<u16> x, int first, int rows, int width) {
+    template <int THREADS>
+    INLINE void fetch(Heads<u16> x, int first, int rows, int width) {
         constexpr u32 PIECES = WIDTH / 8, STEP = THREADS / PIECES;
         if (THREADS % PIECES == 0 && ROWS % STEP == 0 && first + ROWS <= rows && width == WIDTH) {
             u32 row = threadIdx.x % THREADS / PIECES, column = threadIdx.x % PIECES * 8;
@@ -41,7 +44,8 @@ template <int ROWS, int WIDTH> struct Tile {
 };
 
 // Each warp multiplies its own 16 rows.
-template <bool is_bfloat16> struct ByWarps {
+template <bool is_bfloat16>
+struct ByWarps {
     static constexpr Mma mma = is_bfloat16 ? mma_bfloat16 : mma_float16;
 
     // s = the warp's rows of `own`, times `other` transposed.
@@ -64,7 +68,8 @@ template <bool is_bfloat16> struct ByWarps {
 
     // sums += `weights` times `other`.
     template <int ROWS, int WIDTH>
-    static INLINE void mix(float (&sums)[WIDTH / 8][4], u32 (&weights)[ROWS / 16][4], Tile<ROWS, WIDTH>& other) {
+    static INLINE void mix(float (&sums)[WIDTH / 8][4], u32 (&weights)[ROWS / 16][4],
+                           Tile<ROWS, WIDTH>& other) {
         constexpr int LINE = Tile<ROWS, WIDTH>::LINE;
         u32 b[4];
 #pragma unroll
@@ -77,13 +82,15 @@ template <bool is_bfloat16> struct ByWarps {
         }
     }
 
-    template <int COUNT> static INLINE void await(float (&)[COUNT][4]) {}
+    template <int COUNT>
+    static INLINE void await(float (&)[COUNT][4]) {}
     static INLINE void publish() {}
 };
 
 #if __CUDA_ARCH__ == 900
 // Four warps multiply 64 rows together. The other side has 64 rows too, and widths are multiples of 64.
-template <bool is_bfloat16> struct ByGroups {
+template <bool is_bfloat16>
+struct ByGroups {
     template <int WIDTH>
     static INLINE void compare(float (&s)[8][4], Tile<BOX, WIDTH>& own, Tile<BOX, WIDTH>& other) {
         open_batch();
@@ -102,13 +109,15 @@ template <bool is_bfloat16> struct ByGroups {
         for (int j = 0; j < 4; j++) {
 #pragma unroll
             for (int at = 0; at < WIDTH; at += BOX)
-                multiply_64<is_bfloat16>(sums[at / 8], weights[j], descriptor<true>(other.address(at), 16 * j));
+                multiply_64<is_bfloat16>(sums[at / 8], weights[j],
+                                         descriptor<true>(other.address(at), 16 * j));
         }
         close_batch();
     }
 
     // Comes between a product and any use of its sums, or any change of its operands.
-    template <int COUNT> static INLINE void await(float (&sums)[COUNT][4]) {
+    template <int COUNT>
+    static INLINE void await(float (&sums)[COUNT][4]) {
         await_batches<0>();
         pin<4 * COUNT>(sums[0]);
     }

@@ -37,7 +37,8 @@ struct Barrier {
     }
 };
 
-template <int SLOTS> struct Ring {
+template <int SLOTS>
+struct Ring {
     u32 slot = 0, parity = 0;
 
     INLINE void advance() {
@@ -46,7 +47,8 @@ template <int SLOTS> struct Ring {
 };
 
 // An operand's boxes of 64 rows and 64 inner steps. Lines run along the inner axis, or `across` it.
-template <bool across> struct Boxes {
+template <bool across>
+struct Boxes {
     // Starts to copy a box, with zeros for what lies outside the matrix, to `blocks` blocks of the cluster.
     template <int blocks>
     static INLINE void fetch(u32 target, const TensorMap& map, u32 row, u32 k, Barrier full) {
@@ -69,7 +71,8 @@ template <bool across> struct Boxes {
 };
 
 // Tiles of 128 x COLUMNS. The CLUSTER blocks that lie above one another share the right operand's boxes.
-template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, u32 (*pair)(float, float)> struct Tiles {
+template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, u32 (*pair)(float, float)>
+struct Tiles {
     static constexpr u32 MULTIPLYING = 256, FINISHING = 192;  // threads
     static constexpr u32 ROWS = 2 * BOX, PITCH = COLUMNS + 8, SLOT_BYTES = 2 * BOX * (ROWS + COLUMNS);
 
@@ -82,8 +85,8 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, u32 (*pa
     INLINE Barrier ready() const { return full(2 * SLOTS); }
     INLINE Barrier finished() const { return full(2 * SLOTS + 1); }
 
-    // `place(tile)` gives the first row and column of a cluster's tile, and `multiply(sums, a, b, add)` is wgmma.
-    // `finish(thread, threads, row, column, results)` is a thread's part of the epilogue.
+    // `place(tile)` gives the first row and column of a cluster's tile, and `multiply(sums, a, b, add)` is
+    // wgmma. `finish(thread, threads, row, column, results)` is a thread's part of the epilogue.
     template <class Place, class Multiply, class Finish>
     INLINE void run(const TensorMap (&maps)[2], u32 count, u32 inner, Place place, Multiply multiply,
                     Finish finish) const {
@@ -102,7 +105,8 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, u32 (*pa
         auto finish_tile = [&](u32 turn, u32 thread, u32 threads) {
             Pack<u32, 2> corner = place(first + turn * step);
             ready().wait(turn % 2);
-            finish(thread, threads, corner.at[0] + rank * ROWS, corner.at[1], (const u16*)__cvta_shared_to_generic(results));
+            finish(thread, threads, corner.at[0] + rank * ROWS, corner.at[1],
+                   (const u16*)__cvta_shared_to_generic(results));
         };
         Ring<SLOTS> ring;
         if (warp < MULTIPLYING / 32) {
@@ -155,7 +159,8 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, u32 (*pa
     }
 
     template <class Multiply>
-    INLINE void accumulate(Ring<SLOTS>& ring, float (&sums)[COLUMNS / 2], u32 inner, Multiply multiply) const {
+    INLINE void accumulate(Ring<SLOTS>& ring, float (&sums)[COLUMNS / 2], u32 inner,
+                           Multiply multiply) const {
         u32 last = 0;
         auto release = [&] {
             if (threadIdx.x % 32 >= CLUSTER) return;
@@ -191,9 +196,10 @@ template <int COLUMNS, int SLOTS, int CLUSTER, class Left, class Right, u32 (*pa
                 float low = sums[8 * j + 2 * i], high = sums[8 * j + 2 * i + 1];
                 pairs[i] = pair(low, high);
             }
-            asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(start + 32 * j),
-                         "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                         : "memory");
+            asm volatile(
+                "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(start + 32 * j),
+                "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+                : "memory");
         }
     }
 };

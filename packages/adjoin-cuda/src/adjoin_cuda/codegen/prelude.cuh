@@ -14,12 +14,14 @@ typedef unsigned long long u64;
 extern __shared__ __align__(1024) char scratch[];
 
 // Neighbouring elements, moved by as few instructions as possible.
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     T at[N];
 };
 
 // Small elements travel as whole words: left to itself, the compiler moves at most four elements at once.
-template <class T, int N> INLINE Pack<T, N> load_pack(const T* from) {
+template <class T, int N>
+INLINE Pack<T, N> load_pack(const T* from) {
     if constexpr (sizeof(T) >= 4 || sizeof(T) * N < 4) {
         return *(const Pack<T, N>*)from;
     } else {
@@ -33,7 +35,8 @@ template <class T, int N> INLINE Pack<T, N> load_pack(const T* from) {
     }
 }
 
-template <class T, int N> INLINE void store_pack(T* to, Pack<T, N> pack) {
+template <class T, int N>
+INLINE void store_pack(T* to, Pack<T, N> pack) {
     if constexpr (sizeof(T) >= 4 || sizeof(T) * N < 4) {
         *(Pack<T, N>*)to = pack;
     } else {
@@ -46,13 +49,15 @@ template <class T, int N> INLINE void store_pack(T* to, Pack<T, N> pack) {
     }
 }
 
-template <class To, class From> INLINE To bitcast(From x) {
+template <class To, class From>
+INLINE To bitcast(From x) {
     To y;
     memcpy(&y, &x, sizeof y);
     return y;
 }
 
-template <class To, class From> INLINE To saturate(From x, To low, To high) {
+template <class To, class From>
+INLINE To saturate(From x, To low, To high) {
     return x != x ? To(0) : x <= From(low) ? low : x >= From(high) ? high : To(x);
 }
 
@@ -114,15 +119,23 @@ INLINE float inverse_of_one_plus(float x) {
     return 0.25f * inverse;
 }
 
-template <class T> INLINE T larger(T a, T b) { return a > b || a != a ? a : b; }
-template <class T> INLINE T smaller(T a, T b) { return a < b || a != a ? a : b; }
+template <class T>
+INLINE T larger(T a, T b) {
+    return a > b || a != a ? a : b;
+}
+template <class T>
+INLINE T smaller(T a, T b) {
+    return a < b || a != a ? a : b;
+}
 
 #if __CUDA_ARCH__ >= 800
-template <> INLINE float larger(float a, float b) {
+template <>
+INLINE float larger(float a, float b) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }
-template <> INLINE float smaller(float a, float b) {
+template <>
+INLINE float smaller(float a, float b) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
     return a;
 }

@@ -4,7 +4,8 @@ constexpr u32 BOX = 64, BOX_BYTES = 2 * BOX * BOX;
 
 // Where 16 inner steps from `k` lie, in lines of 64 half-precision elements that are swizzled by 128 bytes.
 // The lines run along the inner axis, or `across` it. Then each 64 rows make a box.
-template <bool across> INLINE u64 descriptor(u32 start, u32 k) {
+template <bool across>
+INLINE u64 descriptor(u32 start, u32 k) {
     constexpr u64 NEXT_BOX = across ? BOX_BYTES / 16 : 1, NEXT_EIGHT_LINES = 8 * 2 * BOX / 16;
     u32 address = (start & 0x3ffff) / 16 + k * (across ? 2 * BOX : 2) / 16;
     return 1ull << 62 | NEXT_EIGHT_LINES << 32 | u32(NEXT_BOX << 16) + address;
@@ -15,12 +16,14 @@ INLINE void open_batch() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"
 INLINE void close_batch() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits for all batches but the last few.
-template <int LAST> INLINE void await_batches() {
+template <int LAST>
+INLINE void await_batches() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LAST) : "memory");
 }
 
 // Keeps the compiler from moving the uses of some sums across a wait.
-template <int COUNT> INLINE void pin(float* sums) {
+template <int COUNT>
+INLINE void pin(float* sums) {
 #pragma unroll
     for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
 }
@@ -40,7 +43,8 @@ template <int COUNT> INLINE void pin(float* sums) {
         TYPED_64("f16", __VA_ARGS__)
 
 // Sets 64 x 64 sums to 16 inner steps, or adds those. Both operands' lines run along the inner axis.
-template <bool is_bfloat16> INLINE void multiply_64(float* sums, u64 left, u64 right, bool add) {
+template <bool is_bfloat16>
+INLINE void multiply_64(float* sums, u64 left, u64 right, bool add) {
     if (add) {
         WGMMA_64("+f", "%32, %33, 1, 1, 1, 0, 0", "l"(left), "l"(right));
     } else {
@@ -49,7 +53,8 @@ template <bool is_bfloat16> INLINE void multiply_64(float* sums, u64 left, u64 r
 }
 
 // Adds, with the left operand in registers and the right one's lines across the inner axis.
-template <bool is_bfloat16> INLINE void multiply_64(float* sums, const u32 (&a)[4], u64 right) {
+template <bool is_bfloat16>
+INLINE void multiply_64(float* sums, const u32 (&a)[4], u64 right) {
     WGMMA_64("+f", "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
              "l"(right));
 }
