@@ -4,6 +4,7 @@ Arguments after `--` go to the task's command, as in `nox -s demo -- --text book
 """
 
 import os
+import platform
 import re
 import shutil
 import sys
@@ -43,6 +44,20 @@ def tests_cpu(session):
     """Run the tests on the CPU."""
     install(session, *groups("test"))
     session.run(*PYTEST, "--device=cpu", "--ignore=tests/cuda", *session.posargs)
+
+
+@nox.session(name="tests-avx2")
+def tests_avx2(session):
+    """Run the conformance suite with code for AVX2, as most laptops have it."""
+    if platform.machine() not in ("x86_64", "AMD64"):
+        session.skip("this is not an x86 processor")
+    install(session, *groups("test"))
+    chosen = session.posargs or [
+        "tests/test_conformance.py",
+        "-m=not large",
+        "-k=not (meta or empty or second)",
+    ]
+    session.run(*PYTEST, "--device=cpu", *chosen, env={"ADJOIN_CPU_TARGET": "avx2"})
 
 
 @nox.session(name="tests-torch")
