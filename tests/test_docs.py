@@ -28,6 +28,11 @@ def test_the_api_reference_is_up_to_date():
     assert builder["PAGE"].read_text("utf-8") == builder["page"](), "run python docs/build_api.py"
 
 
+def test_the_chart_is_up_to_date():
+    chart = runpy.run_path(str(ROOT / "docs/build_chart.py"))["chart"]()
+    assert (ROOT / "docs/speed.svg").read_text("utf-8") == chart, "run python docs/build_chart.py"
+
+
 def test_links_lead_to_files():
     pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("packages/*/README.md")]
     links = [
