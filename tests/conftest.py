@@ -9,7 +9,6 @@ import runpy
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 # The references use NumPy's BLAS, whose spinning threads would fight the workers for cores.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -18,10 +17,14 @@ import adjoin as aj
 
 pytest_plugins = ["adjoin.testing.plugin"]
 
-# The same examples in every run, unless `--hypothesis-profile=fresh` asks for others.
-settings.register_profile("fresh", deadline=None, database=None, suppress_health_check=list(HealthCheck))
-settings.register_profile("seeded", settings.get_profile("fresh"), derandomize=True)
-settings.load_profile("seeded")
+
+@pytest.fixture
+def drawing():
+    """`@drawing(count)` has Hypothesis draw that many examples, the same in every run with one seed."""
+    hypothesis = pytest.importorskip("hypothesis")
+    seeded = hypothesis.seed(int(os.environ.get("ADJOIN_TEST_SEED", "0")))
+    options = {"deadline": None, "database": None, "suppress_health_check": list(hypothesis.HealthCheck)}
+    return lambda count: lambda test: seeded(hypothesis.settings(max_examples=count, **options)(test))
 
 
 @pytest.fixture(scope="session")

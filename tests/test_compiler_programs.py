@@ -13,8 +13,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import adjoin as aj
 from adjoin.core import dtypes
@@ -22,6 +20,9 @@ from adjoin.nn import functional as F
 from adjoin.testing import layouts
 from adjoin.testing.accuracy import float_info, precise
 from adjoin.testing.reference import ReferenceBackend
+
+hypothesis = pytest.importorskip("hypothesis")
+st = pytest.importorskip("hypothesis.strategies")
 
 PROGRAMS = int(os.environ.get("ADJOIN_TEST_PROGRAMS", "40"))
 INPUTS = 3
@@ -72,7 +73,7 @@ SUMS = [
     "{x} / xp.sqrt(xp.var({x}, axis={axes}, keepdims=True) + 1)",
     "F.softmax({x}, {axis})",
     "F.layer_norm({x}, {x}.shape[-1], {y}.reshape(-1, {x}.shape[-1])[-1], eps=0.5)",
-    "F.linear({x}, {y}.reshape(-1, {x}.shape[-1])[:{few}], {z}.reshape(-1)[:{few}])",
+    "F.linear({x}, {y}.reshape(-1, {x}.shape[-1])[:{few}], {y}.reshape(-1, {x}.shape[-1])[:{few}, 0])",
     "F.scaled_dot_product_attention({x}, {y}, {z}, is_causal={flag})",
     "F.conv1d({x}, {y}[:{few}, :, :{reach}], stride={stride}, padding={small})",
     "F.cross_entropy({x}, xp.argmax({y}, axis=-1), reduction='none', axis=-1)",
@@ -423,11 +424,11 @@ def check(program, device):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning", "ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize("target", ["under test", "cramped"])
-def test_eager_and_compiled_match_the_reference(target, device):
+def test_eager_and_compiled_match_the_reference(target, device, drawing):
     device = aj.Device("cramped", Cramped()) if target == "cramped" else device
 
-    @settings(max_examples=PROGRAMS)
-    @given(programs([dtype for dtype in DTYPES if dtype in device.backend.dtypes]))
+    @drawing(PROGRAMS)
+    @hypothesis.given(programs([dtype for dtype in DTYPES if dtype in device.backend.dtypes]))
     def agree(program):
         with device:
             check(program, device)

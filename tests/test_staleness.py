@@ -5,12 +5,14 @@ import copy
 import os
 
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
 import adjoin as aj
 from adjoin import nn, optim
 from adjoin.testing.reference import ReferenceBackend
+
+hypothesis = pytest.importorskip("hypothesis")
+st = pytest.importorskip("hypothesis.strategies")
 
 SEQUENCES = int(os.environ.get("ADJOIN_TEST_SEQUENCES", "8"))
 OTHER = aj.Device("other", ReferenceBackend())
@@ -188,7 +190,7 @@ ROUNDS = st.tuples(
 )
 
 
-def test_compiled_sequences_match_eager(device, tmp_path):
+def test_compiled_sequences_match_eager(device, tmp_path, drawing):
     def outcome(wrap, rounds):
         user = User(wrap, device, tmp_path / "checkpoint")
         for deeds, call in [([], ("step", 0)), *rounds]:
@@ -196,8 +198,8 @@ def test_compiled_sequences_match_eager(device, tmp_path):
                 getattr(user, name)(n)
         return user._outcome()
 
-    @settings(max_examples=SEQUENCES)
-    @given(st.lists(ROUNDS, min_size=6, max_size=12))
+    @drawing(SEQUENCES)
+    @hypothesis.given(st.lists(ROUNDS, min_size=6, max_size=12))
     def agree(rounds):
         for got, expected in zip(outcome(aj.compile, rounds), outcome(lambda f: f, rounds), strict=True):
             np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4, equal_nan=False, strict=True)
