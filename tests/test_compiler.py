@@ -185,18 +185,18 @@ def test_a_very_long_chain_compiles():
     assert aj.compile(chain)(aj.zeros(2)).tolist() == [20_000] * 2
 
 
-class Tallying(Recording):
+class Welcoming(Recording):
     def split(self, reduction):
         return reduction.length // 12 if reduction.passed_by else 1
 
-    def can_tally(self, kernel):
+    def welcomes(self, kernel):
         return True
 
 
 @pytest.mark.parametrize("autocast", [None, aj.bfloat16])
 @pytest.mark.parametrize("rows", [(48,), (3, 24), (5, 14)])
 def test_sums_down_columns_are_tallied_by_the_kernels_that_go_along_the_rows(rows, autocast):
-    with aj.Device("tallying", Tallying()) as device:
+    with aj.Device("welcoming", Welcoming()) as device:
         body = nn.LayerNorm(16), nn.Linear(16, 40), nn.GELU(), nn.Linear(40, 16)
         model = nn.Sequential(nn.Linear(16, 16), nn.Residual(nn.Sequential(*body)), nn.RMSNorm(16))
         x = aj.random.normal((*rows, 16))
@@ -210,6 +210,28 @@ def test_sums_down_columns_are_tallied_by_the_kernels_that_go_along_the_rows(row
         np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-5, atol=1e-5)
     tallies = sum(len(step.work.tallies) for step in device.backend.program.steps)
     assert tallies == 6 or rows == (5, 14)  # there, some of the parts span two axes
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("batch", [1, 5])
+def test_a_cell_is_the_epilogue_of_its_gates_products(layer, batch):
+    def results(backend):
+        with aj.Device("either", backend) as device:
+            device.seed(0)
+            rnn, x = layer(6, 12), aj.random.normal((4, batch, 6))
+
+        def run(x):
+            out = rnn(x)[0]
+            return [out, *aj.sin(out).sum().backward().values()]
+
+        return aj.compile(run)(x), [step.work for step in backend.program.steps]
+
+    (expected, plain), (found, fused) = results(Recording()), results(Welcoming())
+    for a, b in zip(found, expected):
+        np.testing.assert_allclose(a.detach().numpy(), b.detach().numpy(), rtol=1e-5, atol=1e-6)
+    gates = 4 if layer is nn.LSTM else 3
+    assert sum([node.op for node in work.reductions] == ["dot"] * gates for work in fused) == 4
+    assert len(fused) <= len(plain) - 4
 
 
 def test_an_eager_only_fast_path_gives_way_to_fusion():

@@ -187,6 +187,22 @@ def product(parallel, reduced, dtype, left, right, special=False):
     return b.done()
 
 
+def gated(rows, units, inner, dtype, gates, right="12", special=False):
+    b = Builder((rows, units), (inner,))
+    x = b.load(dtype, "02")
+    strides, step = ((0, inner, 1), units * inner) if right == "12" else ((0, 1, gates * units), units)
+    weight = b.access(dtype, strides, extra=(gates - 1) * step)
+    b.arrays[0][1] = np.inf if special else 1
+    total = b.load(f32, "01")
+    for gate in reversed(range(gates)):
+        dot = Expr("dot", f32, (x, Expr("load", dtype, attr=weight._replace(offset=gate * step))))
+        scaled = call("mul", dot, const(inner**-0.5, f32))
+        total = call("sub", call("tanh", scaled), total)
+        b.store(scaled, "01")
+    b.store(total, "01")
+    return b.done()
+
+
 def tallied(parts, rows, length, dtype):
     b = Builder((parts, rows), (length,))
     x = b.wide(dtype, "012")
@@ -283,6 +299,11 @@ CASES = [
     ),
     (large_product, (256, 16, 3080), (24,), bf16, "013", "23"),
     (large_product, (301, 8, 136), (832,), bf16, "013", "32", True),
+    (gated, 64, 256, 256, f32, 4, "21"),
+    (gated, 5, 37, 70, f32, 4, "12", True),
+    (gated, 48, 192, 192, f32, 2),
+    (gated, 100, 70, 64, bf16, 4),
+    (gated, 700, 250, 24, f16, 2, "21"),
     (tallied, 300, 16, 768, bf16),
     (tallied, 270, 7, 130, f32),
     (tallied, 264, 20, 3000, f16),
@@ -307,7 +328,7 @@ def is_tallied(work):
 @both_modes
 def test_matches_the_reference(cuda, case, generic):
     work, arrays = case[0](*case[1:])
-    if is_tallied(work) and (generic or not cuda.can_tally(work)):
+    if is_tallied(work) and (generic or not cuda.welcomes(work)):
         pytest.skip("this kernel would not be given a tally")
     buffers = [cuda.allocate(array.nbytes) for array in arrays]
     for buffer, array in zip(buffers, arrays):
@@ -350,7 +371,7 @@ def test_compiles(arch, generic):
     from adjoin_cuda.compiler import Compiler
 
     works = [case[0](*case[1:])[0] for case in CASES]
-    assert all(codegen.can_tally(work, H100) for work in filter(is_tallied, works))
+    assert all(codegen.welcomes(work, H100) for work in filter(is_tallied, works))
     works = [work for work in works if not is_tallied(work) or (arch == 90 and not generic)]
     launches = [
         codegen.assemble([codegen.generate(work, H100._replace(arch=arch), generic)]) for work in works

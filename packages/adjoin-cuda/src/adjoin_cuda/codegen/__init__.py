@@ -1,7 +1,7 @@
 """From the kernel IR to CUDA C. Nothing here needs a card, a driver or CuPy."""
 
 from adjoin.backend import Kernel, Matrices, Scatter
-from adjoin_cuda.codegen import attention, hopper, loops, product, scatter, tallies
+from adjoin_cuda.codegen import attention, hopper, loops, product, scatter, slices, tallies
 from adjoin_cuda.codegen.attention import Attention
 from adjoin_cuda.codegen.code import Routine, Target, TensorMap
 from adjoin_cuda.codegen.layout import can_host, split
@@ -17,10 +17,10 @@ __all__ = [
     "Work",
     "assemble",
     "can_host",
-    "can_tally",
     "generate",
     "program_text",
     "split",
+    "welcomes",
 ]
 
 Work = Kernel | Scatter | Attention
@@ -37,10 +37,13 @@ def generate(work: Work, target: Target, generic: bool) -> Routine:
     return tallies.generate(work, target) if work.tallies else loops.generate(work, target, generic)
 
 
-def can_tally(kernel: Kernel, target: Target) -> bool:
-    return (
-        hopper.applies(Matrices(kernel), target) if _is_product(kernel) else tallies.applies(kernel, target)
-    )
+def welcomes(kernel: Kernel, target: Target) -> bool:
+    """Whether a kernel with tallies, or with several dots, is quicker than its parts."""
+    if not _is_product(kernel):
+        return tallies.applies(kernel, target)
+    if len(kernel.reductions) > 1:
+        return not kernel.tallies and slices.applies(kernel)
+    return hopper.applies(Matrices(kernel), target)
 
 
 def _is_product(kernel: Kernel) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from adjoin.backend import Kernel, Matrices, as_sum
-from adjoin_cuda.codegen import hopper, loops, scalars
+from adjoin_cuda.codegen import hopper, loops, scalars, slices
 from adjoin_cuda.codegen.code import Routine, Target
 from adjoin_cuda.codegen.direct import Direct
 from adjoin_cuda.codegen.matrices import Frame
@@ -25,12 +25,15 @@ class _Output(NamedTuple):
     """Neighbouring results that one thread finishes."""
 
     point: Point
+    width: int
     place: str
     """Where they lie in the tile."""
     conditions: list[str | None]
 
 
 def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
+    together = len(kernel.reductions)
+    kernel = slices.stacked(kernel) if together > 1 else kernel
     shape = Matrices(kernel)
     left, right = shape.sides
     if not left.axes or (left.rows * right.rows <= 16 and not generic):
@@ -47,8 +50,9 @@ def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
 
     width = max(math.prod(tiling.tile) // tiling.threads, 1)
     width = 1 if generic and width < 16 else math.gcd(4, width, kernel.shape[right.axes[-1]])
+    width = together if together > 1 else width
     starts = range(0, math.prod(tiling.tile), tiling.threads * width)
-    outputs = [_output(frame, start, width, pitch) for start in starts]
+    outputs = [_output(frame, start, width, pitch, together > 1) for start in starts]
     if len(outputs) <= _PREFETCHED:
         _load_operands(kernel, outputs)
 
@@ -64,16 +68,19 @@ def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
     return code.finish("product", shape.tiles(tiling.tile), tiling.threads, shared, *engine.headers)
 
 
-def _output(frame: Frame, start: int, width: int, pitch: int) -> _Output:
+def _output(frame: Frame, start: int, width: int, pitch: int, of_slices: bool) -> _Output:
     size, columns = math.prod(frame.tiling.tile), frame.tiling.tile[1]
     flat, inside = frame.code.clamp(
-        f"{start} + threadIdx.x * {width}", size - width, size >= frame.tiling.threads
+        f"{start} + threadIdx.x * {width}", size - width, size >= frame.tiling.threads * width
     )
     row, row_inside = frame.row(0, f"{flat} / {columns}", 1)
     column, column_inside = frame.row(1, f"{flat} % {columns}", width)
-    point = frame.point({**row, **column}, frame.shape.sides[1].axes[-1], width)
+    point = frame.point({**row, **column}, frame.shape.sides[1].axes[-1], 1 if of_slices else width)
     return _Output(
-        point, f"{flat} / {columns} * {pitch} + {flat} % {columns}", [inside, row_inside, column_inside]
+        point,
+        width,
+        f"{flat} / {columns} * {pitch} + {flat} % {columns}",
+        [inside, row_inside, column_inside],
     )
 
 
@@ -85,15 +92,16 @@ def _load_operands(kernel: Kernel, outputs: list[_Output]) -> None:
 def _finish(frame: Frame, output: _Output, layer: int, finite_only: bool) -> None:
     code, kernel, point = frame.code, frame.shape.kernel, output.point
     dot = kernel.reductions[0]
-    pack, first = pack_type(dot.dtype, point.width), f"({scalars.ctype(dot.dtype)}*)scratch + {output.place}"
+    pack, first = pack_type(dot.dtype, output.width), f"({scalars.ctype(dot.dtype)}*)scratch + {output.place}"
     parts = [
         code.let(pack, f"*({pack}*)({first} + {depth * layer})") for depth in range(frame.tiling.warps[2])
     ]
-    sums = [code.let(dot.dtype, " + ".join(f"{part}.at[{i}]" for part in parts)) for i in range(point.width)]
+    sums = [code.let(dot.dtype, " + ".join(f"{part}.at[{i}]" for part in parts)) for i in range(output.width)]
     for i, total in enumerate(sums if finite_only else ()):
         with code.when(f"!isfinite({total})"):
             _redo(frame, total, {**point.positions, point.axis: f"({point.positions[point.axis]} + {i})"})
     point.known[dot] = sums
+    point.known.update((node, [sums[node.attr]]) for node in kernel.nodes if node.op == "slice")
     for store in kernel.stores:
         point.values(store.value)
     for store in kernel.stores:

@@ -67,6 +67,9 @@ class Backend(ABC):
     backend that overlaps independent steps wants some."""
     sharing: Sharing | None = None
     """Set if other libraries can use the device's memory, and it theirs."""
+    welcomes: Callable[[Kernel], bool] | None = None
+    """Set to be offered kernels that store a `tally`, or have a `dot` for each of a few slices of an operand.
+    It gets those for which this is true."""
 
     def __init__(self, index: int = 0) -> None:
         self.index = index
@@ -142,10 +145,6 @@ class Backend(ABC):
     def can_host(self, reduction: Reduction) -> bool:
         """Whether a kernel that is arranged for this reduction is also a good place for full-size stores."""
         return True
-
-    def can_tally(self, kernel: Kernel) -> bool:
-        """Whether it runs this kernel well: a reduction or a product that also stores a `tally`."""
-        return False
 
     def split(self, reduction: Reduction) -> int:
         """Into about how many parts to cut a reduction, so that there are enough parallel points.

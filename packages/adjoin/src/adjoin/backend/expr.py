@@ -20,7 +20,7 @@ values are only loaded, stored and cast: all arithmetic on them is spelled out i
 | `div`, `MATH` | floats | `MATH` are the C functions of the same names |
 | `sum prod amax amin` | numbers | over all reduced axes; `amax` and `amin` propagate NaN |
 | `dot` | floats | the sum of products of two loads with no argument, in the wide dtype of theirs |
-| `tally` | floats | a sum over the parallel axes in `attr`, only stored; see `Backend.can_tally` |
+| `tally` | floats | a sum over the parallel axes in `attr`, only stored; see `Backend.welcomes` |
 """
 
 from collections.abc import Callable, Hashable, Iterable

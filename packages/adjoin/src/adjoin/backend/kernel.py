@@ -83,7 +83,7 @@ class Kernel:
 
     @cached_property
     def tallies(self) -> list[Store]:
-        """The stores of sums over parallel axes, which only a backend that `can_tally` gets."""
+        """The stores of sums over parallel axes, which a backend gets only if it `welcomes` them."""
         return [store for store in self.stores if store.value.op == "tally"]
 
     @cached_property

@@ -56,7 +56,8 @@ class Group(Task):
         """The digits that its reductions keep, once it has one."""
         self.cuts = {1, size}
         """Where the counter must be cut into axes. Each divides the next."""
-        self.stages: list[Stage] = []
+        self.stages: list[tuple[Stage, Index]] = []
+        """Each with the numbering of its points."""
         self.stores: dict[Address, Expr] = {}
         self.loads: dict[Array, Index] = {}
         self.cost = 0
@@ -68,7 +69,7 @@ class Group(Task):
     def add(self, stage: Stage, counter: Index, evaluation: Evaluation) -> None:
         if stage.length > 1:
             self.kept = _kept(stage, counter, self.size)
-        self.stages.append(stage)
+        self.stages.append((stage, counter))
         self.hosts &= stage.hosts
         self.is_host |= stage.length == 1 and math.prod(stage.shape) == self.size
         self.cuts |= cuts_of(stage, counter, evaluation)

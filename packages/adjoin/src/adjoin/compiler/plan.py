@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from adjoin.backend import Program, Ref, Run, Step, Work
+from adjoin.compiler.absorption import absorb
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.emit import emit, settle
 from adjoin.compiler.fusion import CallTask, Group, Task, fuse
@@ -13,7 +14,6 @@ from adjoin.compiler.memory import Arena, plan_memory
 from adjoin.compiler.redirection import redirect
 from adjoin.compiler.schedule import schedule
 from adjoin.compiler.stages import Array, covers
-from adjoin.compiler.tallies import tally
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph, Node
 from adjoin.core.memory import allocate
@@ -76,7 +76,9 @@ def compile_graph(
     work = redirect(live(builder.work, kept))
     tasks = fuse(inline(work, backend.max_buffers), backend.max_buffers)
     _settle(tasks, kept)
-    tasks = tally(tasks, backend.max_buffers, backend.can_tally)
+    if backend.welcomes:
+        tasks = absorb(tasks, backend.max_buffers, backend.welcomes)
+        _settle(tasks, kept)
     slack = 0 if generic else backend.arena_slack
     order, replaces = schedule(tasks, updates, result_arrays, slack // 8)
 
