@@ -118,6 +118,7 @@ def test_buckets_keep_their_order_and_wait_only_for_their_own_gradients(trained)
         ("raise", "rank 1 failed.*ValueError: a sample is corrupt"),
         ("kill", "signal 9"),
         ("exit", "no space is left.*rank 1 has ended while others go on"),
+        ("early", "there is no data.*rank 1 has ended while others go on"),
         ("freeze", "out of step"),
     ],
 )

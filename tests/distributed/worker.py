@@ -123,6 +123,8 @@ def failing(dist, how):
 def main(device, folder, scenario):
     import adjoin_distributed as dist
 
+    if scenario == "early" and os.environ["PMI_RANK"] == "1":
+        sys.exit("there is no data")
     dev = dist.init(device, seed=0)
     found = training(dist, dev, Path(folder)) if scenario == "train" else failing(dist, scenario)
     aj.save(Path(folder, f"{scenario}-{dist.rank()}-of-{dist.size()}"), found)

@@ -1,13 +1,8 @@
-"""This process as one rank of a job: how it starts, and how it ends."""
+"""This process as one rank of a job."""
 
-import atexit
 import os
 import secrets
-import sys
-import time
-import traceback
-from types import TracebackType
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import adjoin as aj
 from adjoin import Device, DeviceError, Tensor
@@ -15,6 +10,7 @@ from adjoin.core import plugins
 from adjoin.core.modes import is_tracing
 from adjoin.core.op import Composite
 from adjoin.ops.bounds import fault
+from adjoin_distributed import ending
 from adjoin_distributed.collectives import header
 from adjoin_distributed.transports import RankError, Transport, open_transport
 
@@ -30,7 +26,6 @@ class Job(NamedTuple):
     comm: Any
     device: Device
     channels: dict[Device, Channel]
-    process: int
 
 
 _job: Job | None = None
@@ -56,18 +51,22 @@ def init(device: str = "auto", seed: int | None = None) -> Device:
     """Joins the job. Gives this rank's device, which becomes the default. Call it before making any tensor.
 
     With "cuda", the ranks on a machine take a card each; "auto" is that if there are cards, else "cpu". Ranks
-    draw different numbers from one `seed`, and rank 0 those that a single process would. From here on, an
-    error in one rank ends them all.
+    draw different numbers from one `seed`, and rank 0 those that a single process would.
     """
     global _job
     if _job is not None:
         raise RuntimeError("init: this process has already joined the job")
     from mpi4py import MPI  # importing it starts MPI
 
+    if MPI.COMM_WORLD.size == 1 < ending.launched():  # each process would train alone
+        raise RankError(
+            f"init: {ending.launched()} processes were started, but MPI sees one. "
+            "Use the mpiexec of the MPI that mpi4py loads, or srun --mpi=pmi2 or pmix"
+        )
+    if MPI.COMM_WORLD.size > 1:
+        ending.guard(_leave, surely=True)
+    ending.roll_call(joins=True)
     comm = MPI.COMM_WORLD.Dup()
-    _refuse_other_launcher(comm.size)
-    if comm.size > 1:
-        sys.excepthook = _on_error
     neighbours = comm.Split_type(MPI.COMM_TYPE_SHARED)
     _share_cores(neighbours)
     own = aj.device(_own(device, neighbours.rank, neighbours.size))
@@ -80,22 +79,8 @@ def init(device: str = "auto", seed: int | None = None) -> Device:
         each.seed(seed)
         channels[each] = Channel(open_transport(comm, each), aj.zeros(1, device=each))
     os.environ["ADJOIN_DEVICE"] = own.name
-    _job = Job(comm, own, channels, os.getpid())
-    if comm.size > 1:
-        atexit.register(_on_exit)
+    _job = Job(comm, own, channels)
     return own
-
-
-def _refuse_other_launcher(ranks: int) -> None:
-    """Under another MPI's launcher each process would be a job of one, and train alone."""
-    started = max(
-        int(os.environ.get(name, 1)) for name in ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-    )
-    if ranks == 1 < started:
-        raise RankError(
-            f"init: {started} processes were started, but MPI sees one. "
-            "Use the mpiexec of the MPI that mpi4py loads, or srun --mpi=pmi2 or pmix"
-        )
 
 
 def _share_cores(neighbours: Any) -> None:
@@ -152,28 +137,11 @@ def barrier() -> None:
     meet("barrier")
 
 
-def _on_exit() -> None:
-    """A rank that leaves early, as by `sys.exit`, must not leave the others waiting for it."""
-    if current("exit").process == os.getpid():  # a forked child is no rank
-        try:
-            meet("exit")
-        except RankError:
-            _abort("has ended while others go on")
-        except Exception:
-            _abort(f"failed:\n{traceback.format_exc()}")
+def _leave() -> None:
+    if _job is None:
+        ending.roll_call(joins=False)
+    else:
+        meet("exit")
 
 
-def _on_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    if isinstance(error, RankError):
-        time.sleep(0.5)  # the cause may be another rank's, whose message should come first
-    _abort(f"failed:\n{''.join(traceback.format_exception(error))}")
-
-
-def _abort(message: str) -> NoReturn:
-    from mpi4py import MPI
-
-    sys.stdout.flush()
-    print(f"rank {MPI.COMM_WORLD.rank} {message}", file=sys.stderr, flush=True)
-    time.sleep(0.1)  # for the launcher to pass the message on
-    MPI.COMM_WORLD.Abort(1)
-    os._exit(1)
+ending.guard(_leave)  # from the import on, since a script may fail before it calls init
