@@ -97,7 +97,10 @@ class OnnxBackend(Backend):
         ):
             return None
         if (largest := max(specs, key=lambda x: x.size)).size >= MAX_SIZE:
-            raise MemoryError(f"{largest} is too large for the device onnx, whose limit is 2**31 elements")
+            raise MemoryError(
+                f"{largest.nbytes:,} bytes were asked for, for {largest}, "
+                "but a tensor on the device onnx has fewer than 2**31 elements"
+            )
         from adjoin_onnx.sessions import Session
 
         session = Session(graph, inputs, self.provider, self.options, optimize=not generic)
