@@ -234,6 +234,50 @@ def test_a_cell_is_the_epilogue_of_its_gates_products(layer, batch):
     assert len(fused) <= len(plain) - 4
 
 
+AROUND_ROWS = [
+    lambda x, y, w: x @ w,
+    lambda x, y, w: (lambda a, b: aj.tanh(a) * b + y)(*aj.split(x @ aj.concat([w, w.T], axis=1), 2, axis=1)),
+    lambda x, y, w: (lambda p: aj.concat([p[:, 8:] * p[:, :8], p[:, :8]], axis=1))(x @ w + y),
+    lambda x, y, w: (lambda p: aj.tile(p[:, :4] * p[::-1, 4:8] - p[:, 12:], (1, 4)))(x @ w),
+    lambda x, y, w: (lambda p: aj.concat([p[:12] * p[12:], y[12:]]))(x @ w),
+    lambda x, y, w: (lambda p: aj.repeat(p[:, ::2] * p[:, 1::2], 2, axis=1))(x @ w),
+    lambda x, y, w: x - x.mean(1, keepdims=True),
+    lambda x, y, w: F.layer_norm(x, 16, w[0], w[1]) + y,
+    lambda x, y, w: F.softmax(x) + (x * y).sum(0) / 24,
+    lambda x, y, w: y - aj.concat([F.softmax(x[:12]), y[:12]]).mean(0),
+    lambda x, y, w: aj.sin(x) * w[2] + y[::-1],
+    lambda x, y, w: x.T.reshape(24, 16),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_absorbed_kernels_give_what_their_parts_do(seed):
+    def results(backend):
+        rng = np.random.default_rng(seed)
+        with aj.Device("either", backend):
+            state = [aj.asarray(rng.normal(0, 0.3, shape)) for shape in [(24, 16), (24, 16), (16, 16)]]
+        picks = rng.integers(1000, size=(6, 3))
+
+        def loss(x, y, w):
+            values = [x, y]
+            for step, back, other in picks:
+                function = AROUND_ROWS[step % len(AROUND_ROWS)]
+                values.append(function(values[-1 - back % 2], values[other % len(values)], w))
+            return aj.sin(values[-1] + values[-2]).sum(), values
+
+        @aj.compile
+        def step():
+            gradients, values = aj.grad(loss, (0, 1, 2), has_aux=True)(*state)
+            state[0][...], state[1][:, :8] = values[-1], values[2][:, 8:]
+            state[2] -= gradients[2]
+            return gradients[0]
+
+        return [step(), *state]
+
+    for found, expected in zip(results(Welcoming()), results(Recording())):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-9, atol=1e-11)
+
+
 def test_an_eager_only_fast_path_gives_way_to_fusion():
     calls = []
 

@@ -1,13 +1,12 @@
 """The `cuda` device."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from adjoin.backend import Backend, External, Memory, Operand, Program, Reduction, Run
+from adjoin.backend import Backend, External, Kernel, Memory, Operand, Program, Reduction, Run
 from adjoin_cuda import codegen, eager, memory
 from adjoin_cuda.context import Context
 from adjoin_cuda.copies import Copies
@@ -34,7 +33,6 @@ class CudaBackend(Backend):
         self._copies = Copies(self.context)
         self.sharing = CudaSharing(self.context, index)
         self.fast_paths = FastPaths(self.context.target)
-        self.welcomes = functools.partial(codegen.welcomes, target=self.context.target)
 
     @classmethod
     def for_arch(cls, arch: str) -> Backend:
@@ -76,6 +74,9 @@ class CudaBackend(Backend):
 
     def can_host(self, reduction: Reduction) -> bool:
         return codegen.can_host(reduction, self.context.target)
+
+    def welcomes(self, kernel: Kernel) -> bool:
+        return codegen.welcomes(kernel, self.context.target)
 
     def split(self, reduction: Reduction) -> int:
         return codegen.split(reduction, self.context.target)
