@@ -92,7 +92,7 @@ def test_numbers_take_the_types_of_the_parameters():
             (X, OUT, 1.5, *NUMBERS[1:]),
             "argument 2 is 1.5, but the kernel takes a 32-bit int",
         ),
-        (SOURCE, "mixed", (X, OUT, 2**32, *NUMBERS[1:]), "argument 2 is 4294967296, which does not fit"),
+        (SOURCE, "mixed", (X, OUT, 2**31, *NUMBERS[1:]), "argument 2 is 2147483648, which does not fit"),
         (
             SOURCE,
             "mixed",
@@ -102,6 +102,7 @@ def test_numbers_take_the_types_of_the_parameters():
         (SOURCE, "reversed<short>", (X, OUT), "takes a pointer to int16"),
         (SOURCE, "missing", (), '"missing" is undefined'),
         ("\n__global__ void f() { oops }", "f", (), r'\(2\): error: identifier "oops"'),
+        (PTX, "fill", (0.5, 1, 1), "argument 0 is 0.5, but the kernel takes a 64-bit int"),
         (PTX, "old", (), "no such kernel; it has fill"),
         (PTX, "fill", (X, X, 1), "argument 1 is a tensor, but the kernel takes a 32-bit float"),
     ],

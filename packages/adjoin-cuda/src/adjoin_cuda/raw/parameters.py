@@ -11,24 +11,25 @@ from adjoin.backend import DType, Operand, RawLaunch, dtypes
 
 
 class Parameter(NamedTuple):
-    kind: str
-    """"pointer", "int" or "float"; "bits" where PTX does not say which; "bytes" for all else."""
+    takes: tuple[str, ...]
+    """Which of "tensor", "int", "float" and "bytes". PTX often leaves several open."""
     size: int
-    element: DType | None = None
-    """What a pointer points to, if that is known."""
+    dtype: DType | None = None
+    """Its own, or that of what it points to, if that is known."""
 
 
-_C_TYPES = {
+_LONG = 8 * struct.calcsize("l")
+_C_TYPES: dict[str, DType] = {
     "bool": dtypes.bool,
-    **dict.fromkeys(["short", "unsigned short"], dtypes.int16),
-    **dict.fromkeys(["int", "unsigned"], dtypes.int32),
-    **dict.fromkeys(["long", "unsigned long"], dtypes.int64 if struct.calcsize("l") == 8 else dtypes.int32),
-    **dict.fromkeys(["long long", "unsigned long long"], dtypes.int64),
-    "__half": dtypes.float16,
-    "__nv_bfloat16": dtypes.bfloat16,
-    "float": dtypes.float32,
-    "double": dtypes.float64,
-}
+    "short": dtypes.int16, "unsigned short": dtypes.uint16,
+    "int": dtypes.int32, "unsigned": dtypes.uint32,
+    "long": getattr(dtypes, f"int{_LONG}"), "unsigned long": getattr(dtypes, f"uint{_LONG}"),
+    "long long": dtypes.int64, "unsigned long long": dtypes.uint64,
+    "__half": dtypes.float16, "__nv_bfloat16": dtypes.bfloat16,
+    "float": dtypes.float32, "double": dtypes.float64,
+}  # fmt: skip
+_PTX_TYPES: dict[str, tuple[str, ...]] = {"f32": ("float",), "f64": ("float",), "b32": ("int", "float")}
+_PTX_TYPES |= {"u64": ("int", "tensor"), "b64": ("int", "float", "tensor")}
 
 PROBE = """
 struct __half; struct __nv_bfloat16;
@@ -59,11 +60,12 @@ def from_probe(mangled: str) -> list[Parameter]:
     for code in map(int, re.findall(r"Li(\d+)E", mangled)):
         size, is_pointer, dtype = code // 1000, code // 100 % 10, [None, *_C_TYPES.values()][code % 100]
         if is_pointer:
-            found.append(Parameter("pointer", size, dtype))
+            takes = "tensor"
         elif dtype is not None and dtype.wide is dtype:
-            found.append(Parameter("float" if dtype.is_float else "int", size))
+            takes = "float" if dtype.is_float else "int"
         else:
-            found.append(Parameter("int" if size == 1 else "bytes", size))
+            takes = "int" if size == 1 else "bytes"
+        found.append(Parameter((takes,), size, dtype))
     return found
 
 
@@ -79,15 +81,11 @@ def from_ptx(ptx: str, name: str) -> list[Parameter]:
             raise ValueError(f"{name}: cannot pass the parameter `{text.strip()}`")
         size = int(scalar[2]) // 8
         if array:
-            found.append(Parameter("bytes", size * int(array[1])))
+            found.append(Parameter(("bytes",), size * int(array[1])))
         elif re.search(r"\.ptr\b", text):
-            found.append(Parameter("pointer", size))
-        else:  # a plain .u64 may be a pointer as well
-            found.append(
-                Parameter(
-                    "float" if scalar[1] == "f" else "int" if size != 8 and scalar[1] != "b" else "bits", size
-                )
-            )
+            found.append(Parameter(("tensor",), size))
+        else:
+            found.append(Parameter(_PTX_TYPES.get(scalar[1] + scalar[2], ("int",)), size))
     return found
 
 
@@ -109,31 +107,27 @@ def packed(
 
 
 def _packed(argument: object, parameter: Parameter, operands: Sequence[Operand]) -> bytes | int:
-    kind, size, element = parameter
-    takes_address = kind == "pointer" or (kind, size) == ("bits", 8)
-    if isinstance(argument, RawLaunch.Pointer) and takes_address:
-        dtype = operands[argument.buffer].dtype
-        if element and dtype is not element and not _same_but_for_sign(dtype, element):
-            raise TypeError(
-                f"is {dtype}, but the kernel takes a pointer to {element}; convert it with astype"
-            )
+    takes, size, dtype = parameter
+    if isinstance(argument, RawLaunch.Pointer) and "tensor" in takes:
+        given = operands[argument.buffer].dtype
+        if dtype and given is not dtype and not _same_but_for_sign(given, dtype):
+            raise TypeError(f"is {given}, but the kernel takes a pointer to {dtype}; convert it with astype")
         return argument.buffer
-    if argument is None and takes_address:
+    if argument is None and "tensor" in takes:
         return bytes(size)
-    if isinstance(argument, bytes) and len(argument) == size and kind != "pointer":
+    if isinstance(argument, bytes) and len(argument) == size and takes != ("tensor",):
         return argument
-    if isinstance(argument, int) and kind in ("int", "bits"):
-        if not -(2 ** (8 * size - 1)) <= argument < 2 ** (8 * size):
-            raise OverflowError(f"is {argument}, which does not fit the kernel's {8 * size} bits")
+    if isinstance(argument, int) and "int" in takes:
+        low, high = dtype.limits if dtype else (-(2 ** (8 * size - 1)), 2 ** (8 * size) - 1)
+        if not low <= argument <= high:
+            raise OverflowError(f"is {argument}, which does not fit the kernel's {dtype or 'parameter'}")
         return argument.to_bytes(size, "little", signed=argument < 0)
-    if isinstance(argument, int | float) and kind in ("float", "bits") and size in (4, 8):
+    if isinstance(argument, int | float) and "float" in takes:
         with np.errstate(over="ignore"):
             return np.array(argument, f"f{size}").tobytes()
-    given = "a tensor" if isinstance(argument, RawLaunch.Pointer) else repr(argument)
-    wanted = {"pointer": "a tensor", "bytes": f"{size} bytes"}.get(
-        kind, f"a {8 * size}-bit {kind.replace('bits', 'value')}"
-    )
-    raise TypeError(f"is {given}, but the kernel takes {wanted}")
+    described = "a tensor" if isinstance(argument, RawLaunch.Pointer) else repr(argument)
+    wanted = {"tensor": "a tensor", "bytes": f"{size} bytes"}.get(takes[0], f"a {8 * size}-bit {takes[0]}")
+    raise TypeError(f"is {described}, but the kernel takes {wanted}")
 
 
 def _same_but_for_sign(a: DType, b: DType) -> bool:

@@ -56,9 +56,7 @@ class _Raw(Op):
             raise UnsupportedError(
                 f"{name}: device {device} runs no raw kernels; aj.kernel works on every device"
             )
-        return [
-            value if value.spec.shape == empty.spec.shape else empty for value, empty in zip(claimed, results)
-        ]
+        return [value if blank.spec.size else blank for value, blank in zip(claimed, results)]
 
 
 _raw = _Raw("raw_kernel")
@@ -85,9 +83,9 @@ def _call(
     for arg in args:
         if isinstance(arg, Tensor | Output):
             arguments.append(RawLaunch.Pointer(next(inputs if isinstance(arg, Tensor) else results)))
-        elif isinstance(
-            arg := arg.item() if isinstance(arg, np.generic) else arg, int | float | bytes | None
-        ):
+        elif isinstance(arg, np.integer | np.floating | np.bool):
+            arguments.append(arg.item())
+        elif isinstance(arg, int | float | bytes | None):
             arguments.append(arg)
         else:
             raise TypeError(
@@ -105,9 +103,8 @@ def _call(
     )
     device = tensors[0].device if tensors else find_device(device)
     # Equality takes 1 for 1.0 and 0.0 for -0.0, and their texts tell them apart.
-    found = _raw.apply(
-        tensors, {"launch": launch, "text": repr(arguments), "outputs": outputs, "device": device}
-    )
+    attrs = {"launch": launch, "text": repr(arguments), "outputs": outputs, "device": device}
+    found = _raw.apply(tensors, attrs)
     if modes.grad and any(x._current()._origin is not None for x in tensors):
         failure = f"{name}: a raw kernel has no gradient; use aj.custom_gradient, or detach() its inputs"
         for result in found:
@@ -120,7 +117,7 @@ def raw_kernel(source: str, name: str) -> Callable[..., Any]:
 
     Call it as `kernel(*arguments, grid=, block=, shared=0)`, with an argument for each of its parameters: a
     tensor that it reads, an `aj.Output` that it writes, a number, bytes, or None for a null pointer. The call
-    gives the outputs. Tensors arrive contiguous. `aj.custom_gradient` gives it a gradient.
+    gives the outputs. It runs where its tensors are, or else on `device=`. `aj.custom_gradient` gives it a gradient.
     """
     if not isinstance(source, str) or not isinstance(name, str):
         raise TypeError("raw_kernel: expected the text of the source, and the kernel's name")
