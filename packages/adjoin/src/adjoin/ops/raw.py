@@ -117,7 +117,8 @@ def raw_kernel(source: str, name: str) -> Callable[..., Any]:
 
     Call it as `kernel(*arguments, grid=, block=, shared=0)`, with an argument for each of its parameters: a
     tensor that it reads, an `aj.Output` that it writes, a number, bytes, or None for a null pointer. The call
-    gives the outputs. It runs where its tensors are, or else on `device=`. `aj.custom_gradient` gives it a gradient.
+    gives the outputs. It runs where its tensors are, or else on `device=`. `aj.custom_gradient` gives it a
+    gradient.
     """
     if not isinstance(source, str) or not isinstance(name, str):
         raise TypeError("raw_kernel: expected the text of the source, and the kernel's name")
