@@ -1,5 +1,5 @@
-// Shader compilers may assume that there is no NaN, and may regroup sums. So NaN is found by its bits, and
-// each sum passes through a value that the compiler cannot know.
+// Shader compilers may assume that there is no NaN and no -0, and may regroup sums. So NaN and signs are
+// handled as bits, and each sum passes through a value that the compiler cannot know.
 
 fn opaque(bits: u32) -> u32 { return bits ^ unknown_zero(); }
 fn keep(x: f32) -> f32 { return bitcast<f32>(opaque(bitcast<u32>(x))); }
@@ -14,6 +14,7 @@ fn mantissa(x: f32) -> u32 { return (size_bits(x) & 0x7fffffu) | select(0x800000
 fn add_float32(a: f32, b: f32) -> f32 { return keep(a + b); }
 fn sub_float32(a: f32, b: f32) -> f32 { return keep(a - keep(b)); }
 fn mul_float32(a: f32, b: f32) -> f32 { return a * b; }
+fn abs_float32(a: f32) -> f32 { return bitcast<f32>(size_bits(a)); }
 fn neg_float32(a: f32) -> f32 { return bitcast<f32>(bitcast<u32>(a) ^ 0x80000000u); }
 fn lt_float32(a: f32, b: f32) -> bool { return ordered(a, b) & (a < b); }
 fn le_float32(a: f32, b: f32) -> bool { return ordered(a, b) & (a <= b); }

@@ -14,14 +14,7 @@ _OPERATORS = {
     "lt": "<", "le": "<=", "eq": "==", "ne": "!=", "and": "&", "or": "|", "xor": "^",
 }  # fmt: skip
 _SHIFTS = {"shl": "<<", "shr": ">>"}
-BUILT_IN = {
-    "abs": "abs",
-    "sqrt": "sqrt",
-    "floor": "floor",
-    "ceil": "ceil",
-    "trunc": "trunc",
-    "rint": "round",
-}
+BUILT_IN = {"sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "trunc": "trunc", "rint": "round"}
 _SIGNLESS = frozenset({"add", "sub", "mul", "neg", "shl"})
 
 
