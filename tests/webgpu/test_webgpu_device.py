@@ -160,14 +160,24 @@ def test_an_arena_may_be_larger_than_a_binding(device):
     assert device.memory().used - before > TINY["max-storage-buffer-binding-size"]
 
 
+@pytest.mark.parametrize("wrap", [lambda function: function, aj.compile], ids=["eager", "compiled"])
+def test_an_op_may_have_more_operands_than_the_adapter_has_bindings(wrap):
+    def mixed(a, b, c, d, e, f, g, h, i, j, k):
+        return a + 2 * b + 3 * c + 4 * d + 5 * e + 6 * f + 7 * g + 8 * h + 9 * i + 10 * j + 11 * k
+
+    rng = np.random.default_rng(0)
+    kinds = [((), "f4"), ((5,), "i1"), ((3, 1), "i1"), ((5,), "f4"), ((), "f4"), *[((3, 5), "f4")] * 6]
+    arrays = [np.asarray(rng.integers(-9, 9, shape), dtype) for shape, dtype in kinds]
+    np.testing.assert_array_equal(wrap(aj.kernel(mixed))(*map(aj.asarray, arrays)).numpy(), mixed(*arrays))
+
+
 def test_what_is_past_a_limit_is_refused_and_the_device_lives():
-    with pytest.raises(MemoryError, match="8,000,000 bytes are more than the adapter's 4,194,304"):
+    with pytest.raises(MemoryError, match="8,000,000 bytes were asked for") as caught:
         aj.asarray(np.zeros(2_000_000, np.float32))
+    assert "more than the adapter's 4,194,304" in str(caught.value.__cause__)
     large = aj.asarray(np.ones(500_000, np.float32))
     with pytest.raises(MemoryError, match=r"add: an operand spans 2,000,000 bytes.*1,048,576"):
         large + 1
-    with pytest.raises(RuntimeError, match=r"needs 10 buffers, and the adapter binds only 8"):
-        aj.kernel(lambda a, b, c, d, e, f, g, h, i: a + b + c + d + e + f + g + h + i)(*aj.ones((9, 2)))
     assert (large[-2:] + 1).tolist() == [2, 2]
 
 

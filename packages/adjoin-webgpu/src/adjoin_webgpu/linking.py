@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 import wgpu
 
 from adjoin.backend import External, Program, Ref, Run, Step
+from adjoin_webgpu.bundling import within_bindings
 from adjoin_webgpu.codegen import Shader, Target, ceil_div, generate, module_text
 from adjoin_webgpu.memory import Allocator, Buffer
 from adjoin_webgpu.queue import Dispatch, Queue
@@ -36,7 +37,8 @@ class Linker:
 
     def link(self, program: Program, fixed: Mapping[int, Buffer]) -> Run:
         self._queue.check_process()
-        launches, fixed = self._launches(program), dict(fixed)
+        given, program = len(program.sizes), within_bindings(program, self._target.bindings)
+        launches, fixed, bundles = self._launches(program), dict(fixed), program.sizes[given:]
         free = [slot for slot in range(len(program.sizes)) if slot not in fixed]
         settled = [
             self._bind(each, fixed) if fixed.keys() >= dict(each.refs).keys() else None for each in launches
@@ -44,7 +46,7 @@ class Linker:
 
         def run(buffers: Sequence[Buffer]) -> None:
             self._queue.check_process()
-            slots = fixed | dict(zip(free, buffers))
+            slots = fixed | dict(zip(free, [*buffers, *map(self._allocator.allocate, bundles)]))
             dispatches = [known or self._bind(launch, slots) for known, launch in zip(settled, launches)]
             self._queue.dispatch(dispatches, at_once=not program.generic)
 
@@ -64,11 +66,6 @@ class Linker:
 
     def _shaders(self, step: Step, generic: bool) -> Sequence[Shader]:
         assert not isinstance(step.work, External)
-        if len(step.buffers) > self._target.bindings:
-            raise RuntimeError(
-                f"{step.label}: a kernel needs {len(step.buffers)} buffers, and the adapter binds only "
-                f"{self._target.bindings}; cut it into ops with fewer operands and results"
-            )
         return generate(step.work, self._target, generic)
 
     def _grid(self, groups: int) -> tuple[int, int]:
@@ -95,6 +92,8 @@ class Linker:
         )
 
     def _bind(self, launch: _Launch, slots: Mapping[int, Buffer]) -> Dispatch:
+        if launch.shader.counted >= 2**31:
+            raise MemoryError(f"{launch.label}: {launch.shader.counted:,} elements are too many for WebGPU")
         places = [(slots[slot].block, slots[slot].start + offset) for slot, offset in launch.refs]
         key, known = (launch.shader.numbers, launch.shader.reach, *places), self._allocator.bind_groups
         if (bindings := known.get(key)) is None:

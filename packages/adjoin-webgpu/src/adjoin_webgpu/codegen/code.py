@@ -31,6 +31,8 @@ class Shader(NamedTuple):
     groups: int
     reach: tuple[int, ...]
     """How many bytes of each buffer it may touch, in whole words."""
+    counted: int = 0
+    """The most points that it numbers in one word."""
 
 
 def ceil_div(a: int, b: int) -> int:

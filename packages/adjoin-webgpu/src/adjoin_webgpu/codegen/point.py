@@ -9,6 +9,17 @@ from adjoin_webgpu.codegen import scalars
 from adjoin_webgpu.codegen.code import Code, Shader
 
 
+def extents(kernel: Kernel, integers: Integers) -> list[int]:
+    """How many elements into each buffer a kernel may go."""
+    elements = [1] * len(kernel.buffers)
+    loads = [node for node in kernel.nodes if node.op == "load"]
+    shifted = [(node.attr, sum(integers.ranges[arg][1] for arg in node.args)) for node in loads]
+    for access, shift in shifted + [(store.access, 0) for store in kernel.stores]:
+        span = sum(max(stride, 0) * (size - 1) for stride, size in zip(access.strides, kernel.shape))
+        elements[access.buffer] = max(elements[access.buffer], access.offset + span + shift + 1)
+    return elements
+
+
 class KernelCode(Code):
     def __init__(self, kernel: Kernel, generic: bool) -> None:
         super().__init__(kernel.buffers, generic)
@@ -19,15 +30,8 @@ class KernelCode(Code):
         return dtypes.int32 if self.integers.is_small(node) else node.dtype
 
     def shader(self, groups: int) -> Shader:
-        kernel, elements = self.kernel, [1] * len(self.buffers)
-        if (points := max(math.prod(kernel.parallel), math.prod(kernel.reduced))) >= 2**31:
-            raise MemoryError(f"webgpu: {points:,} elements are more than a kernel can count")
-        loads = [node for node in kernel.nodes if node.op == "load"]
-        shifted = [(node.attr, sum(self.integers.ranges[arg][1] for arg in node.args)) for node in loads]
-        for access, shift in shifted + [(store.access, 0) for store in kernel.stores]:
-            span = sum(max(stride, 0) * (size - 1) for stride, size in zip(access.strides, kernel.shape))
-            elements[access.buffer] = max(elements[access.buffer], access.offset + span + shift + 1)
-        return self.finish(groups, elements)
+        counted = max(math.prod(self.kernel.parallel), math.prod(self.kernel.reduced))
+        return self.finish(groups, extents(self.kernel, self.integers))._replace(counted=counted)
 
 
 @dataclass
@@ -80,7 +84,7 @@ class Point:
                 else code.let(code.constant(node.attr, dtype))
             )
         if node.op == "axis":
-            return code.let(f"i32({self.positions[node.attr]})")
+            return code.let(scalars.convert(self.positions[node.attr], dtypes.uint32, dtype))
         args = [(self.known[arg], code.held(arg)) for arg in node.args]
         if node.op == "load":
             shifts = [scalars.convert(x, held, dtypes.uint32) for x, held in args]

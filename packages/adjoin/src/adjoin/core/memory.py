@@ -30,9 +30,9 @@ def allocate(device: Device, size: int) -> Buffer:
         gc.collect()  # a caught error, for one, keeps the tensors of its frames in a cycle
     try:
         return device.backend.allocate(size)
-    except MemoryError:
+    except MemoryError as error:
         used, _, cached = device.memory()
         raise MemoryError(
             f"{device} is out of memory: {size:,} bytes were asked for, with {used:,} in use and {cached:,} "
             "cached; try a smaller batch, aj.autocast or aj.checkpoint"
-        ) from None
+        ) from error
