@@ -3,7 +3,6 @@
 Small products are bound by latency, so the warps of a block share out the inner axis.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 
 from adjoin.backend import Matrices, dtypes
@@ -33,10 +32,9 @@ class Direct:
         sizes = [(32, 16), (16, 16)] if self._plain else [(32, 32), (16, 32), (16, 16)]
         tile = next((t for t in sizes if shape.fills(t) and shape.tiles(t) >= 0.9 * processors), (16, 8))
         chunks, tiles = ceil_div(shape.inner, self._chunk), shape.tiles(tile)
-        most = 16 if math.prod(tile) <= 512 and tiles <= processors and not self._plain else 8
-        deep = min(most, power_of_two(chunks), power_of_two(most * processors // tiles + 1) // 2 or 1)
-        wide = min(8 // deep or 1, 2, power_of_two(ceil_div(shape.sides[1].rows, tile[1])))
-        tall = min(8 // (deep * wide) or 1, power_of_two(ceil_div(shape.sides[0].rows, tile[0])))
+        deep = min(8, power_of_two(chunks), power_of_two(8 * processors // tiles + 1) // 2 or 1)
+        wide = min(8 // deep, 2, power_of_two(ceil_div(shape.sides[1].rows, tile[1])))
+        tall = min(8 // (deep * wide), power_of_two(ceil_div(shape.sides[0].rows, tile[0])))
         rounds = ceil_div(ceil_div(chunks, deep), 4 if sum(tile) <= 48 else 2)
         return Tiling(tile, (tall, wide, deep), ceil_div(chunks, deep * rounds))
 

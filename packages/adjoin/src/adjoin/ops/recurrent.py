@@ -55,7 +55,8 @@ def _recurrence(
     inputs: Tensor, h: Tensor, c: Tensor, weight: Tensor, *bias: Tensor, cell: Cell
 ) -> list[Tensor]:
     """Gives the outputs and the last memory, and saves every step's gates and memory."""
-    recurrent = contiguous(weight.mT)
+    # A product for each gate is quickest on the weight's own rows, and one wide product on columns.
+    recurrent = weight.mT if weight.device.backend.welcomes else contiguous(weight.mT)
     outputs, memories, gates = [], [widened(c)], []
     for step in inputs:
         gates.append(sum(bias if cell.reads_input else (*bias, step), start=matmul(h, recurrent)))
