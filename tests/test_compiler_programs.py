@@ -384,7 +384,7 @@ def check(program, device):
 
     compiled = aj.compile(step)
     outcomes = {"eager": outcome(step), "compiled": outcome(compiled), "replayed": outcome(compiled)}
-    assert compiled.traces == 1
+    assert compiled.traces == 1, compiled.explain()
     for first, again in zip(*[[*found, *slopes] for found, slopes in list(outcomes.values())[1:]]):
         assert first.numpy().tobytes() == again.numpy().tobytes()
 

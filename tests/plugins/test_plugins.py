@@ -4,6 +4,7 @@ import ast
 import os
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -33,7 +34,11 @@ def test_a_backend_imports_only_the_contract(folder):
     files = [*folder.glob("adjoin_*.py"), *folder.glob("src/**/*.py")]
     used = {name for path in files for name in imports_from_core(path)}
     assert "adjoin.backend.Backend" in used
-    assert used - {f"adjoin.backend.{name}" for name in adjoin.backend.__all__} == set()
+    if any("def claim_graph(" in path.read_text("utf-8") for path in files):
+        # Whole graphs are made of core's own ops, which the contract leaves free to change.
+        assert f'"adjoin=={metadata.version("adjoin")}"' in (folder / "pyproject.toml").read_text("utf-8")
+    else:
+        assert used - {f"adjoin.backend.{name}" for name in adjoin.backend.__all__} == set()
 
 
 WORKING = "from adjoin.testing.reference import ReferenceBackend\nclass Backend(ReferenceBackend):\n    "
@@ -71,7 +76,8 @@ def python(tmp_path_factory):
         (info := folder / f"{package}_plugin-2.0.dist-info").mkdir()
         (info / "METADATA").write_text(f"Name: {package}-plugin\nVersion: 2.0\n")
         (info / "entry_points.txt").write_text(f"[adjoin.backends]\n{name} = {package}:Backend\n")
-    environment = os.environ | {"PYTHONPATH": str(folder), "ADJOIN_DEVICE": ""}
+    paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": paths, "ADJOIN_DEVICE": ""}
     return lambda *args: subprocess.check_output([sys.executable, *args], env=environment, text=True)
 
 

@@ -145,6 +145,8 @@ class Executable:
 
     def link(self) -> tuple[Run, dict[int, Buffer]]:
         program, fixed = self.plan.program, {slot: home.buffer for slot, home in enumerate(self.homes)}
+        for size in self.plan.fresh:  # results that cannot exist are refused before anything is compiled
+            allocate(self.plan.device, size)
         if self.plan.arena:
             fixed[len(program.sizes) - 1] = self.arena.reserve(self.plan.arena)
             self.arena.users.add(self)
