@@ -35,3 +35,11 @@ def device_under_test(pytestconfig, request):
     device = aj.Device("nvrtc", backend())
     request.addfinalizer(device.backend.finish)
     return device
+
+
+@pytest.fixture
+def device_name(device):
+    """The name by which another process opens the device under test."""
+    if device.name in ("reference", "nvrtc"):
+        pytest.skip(f"{device} is no plug-in")
+    return device.name

@@ -58,9 +58,8 @@ def test_it_is_bounded_and_keeps_what_is_in_use(disk, monkeypatch):
     assert (disk.get("0"), disk.get("399"), (disk.folder / "notes.txt").exists()) == (None, bytes(8000), True)
 
 
-def test_processes_share_an_empty_a_damaged_and_an_unwritable_cache(disk, device):
-    name = "cpu" if device.name in ("reference", "nvrtc") else device.name
-    script = f"import adjoin as aj; assert (aj.arange(9, device={name!r}) * 2).sum().item() == 72"
+def test_processes_share_an_empty_a_damaged_and_an_unwritable_cache(disk, device_name):
+    script = f"import adjoin as aj; assert (aj.arange(9, device={device_name!r}) * 2).sum().item() == 72"
 
     def run(count):
         processes = [subprocess.Popen([sys.executable, "-c", script]) for _ in range(count)]

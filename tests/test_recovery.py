@@ -205,11 +205,10 @@ def test_ctrl_c_never_leaves_a_mode_set():
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
-def test_a_run_that_is_killed_in_an_epoch_resumes_bit_for_bit(device, tmp_path):
+def test_a_run_that_is_killed_in_an_epoch_resumes_bit_for_bit(device_name, tmp_path):
     def run(name, kill_at):
-        script, target = Path(__file__).with_name("resumable_run.py"), device.name
-        target = "cpu" if target in ("reference", "nvrtc") else target
-        return subprocess.run([sys.executable, script, target, tmp_path / name, str(kill_at)]).returncode
+        script = Path(__file__).with_name("resumable_run.py")
+        return subprocess.run([sys.executable, script, device_name, tmp_path / name, str(kill_at)]).returncode
 
     assert [run("whole", 0), run("broken", 11), run("broken", 0)] == [0, -signal.SIGKILL, 0]
     assert len(aj.load(tmp_path / "whole")["losses"]) == 21

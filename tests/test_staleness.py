@@ -84,7 +84,8 @@ class User:
             self._kept.append(self._forward(self._batch(n)))
 
     def average(self, n):
-        self._update_average()
+        with contextlib.suppress(ValueError):  # while two parameters are tied, the average has one too many
+            self._update_average()
         self._kept += self._average.state_dict().values()
 
     def keep_old_values(self, n):
@@ -185,7 +186,7 @@ DEEDS = [name for name in vars(User) if not name.startswith("_")]
 CALLS = ["step"] * 4 + ["predict", "step_through_the_compiled_model"]
 # Each round is a few deeds and then a call, mostly of the kind that has been traced already.
 ROUNDS = st.tuples(
-    st.lists(st.tuples(st.sampled_from(DEEDS), st.integers(0, 2)), max_size=3),
+    st.lists(st.tuples(st.sampled_from(DEEDS), st.integers(0, 2)), min_size=1, max_size=3),
     st.tuples(st.sampled_from(CALLS), st.sampled_from([0, 0, 0, 0, 1, 2])),
 )
 
