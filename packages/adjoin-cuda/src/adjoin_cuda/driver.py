@@ -10,6 +10,8 @@ OUT_OF_MEMORY = 2
 _NOT_INITIALIZED = 3
 _NO_DEVICE = 100
 _OLDEST = 12010  # from here on, a kernel may take more than 4 KiB of arguments
+_BRIEF = "cuCtxSetCurrent", "cuGraphExecKernelNodeSetParams_v2", "cuEventRecord", "cuStreamWaitEvent"
+"""These keep the interpreter's lock. Winning it back from a loader's threads takes longer than they do."""
 
 
 class LaunchConfig(ctypes.Structure):
@@ -43,8 +45,9 @@ class KernelNodeParams(ctypes.Structure):
 @functools.cache
 def library() -> ctypes.CDLL:
     """The started driver. Its functions return a status, and take every 64-bit value as a ctypes object."""
+    path = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
     try:
-        cuda = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+        cuda, holding = ctypes.CDLL(path), ctypes.PyDLL(path)
     except OSError as error:
         raise RuntimeError(f"no NVIDIA driver was found ({error}); install version 530 or later") from None
     status = cuda.cuInit(0)
@@ -54,6 +57,10 @@ def library() -> ctypes.CDLL:
         raise forked_error()
     if status:
         raise RuntimeError(f"the NVIDIA driver did not start ({_describe(cuda, status)}); check `nvidia-smi`")
+    for name in filter(
+        functools.partial(hasattr, holding), _BRIEF
+    ):  # `version` refuses a driver that lacks one
+        setattr(cuda, name, getattr(holding, name))
     return cuda
 
 

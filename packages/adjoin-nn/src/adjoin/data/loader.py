@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -68,6 +67,7 @@ class DataLoader:
         self.epoch = 0
         """The number of the epoch that is under way, or comes next."""
         self._taken, self._resuming = 0, False
+        self._scratches: list[dict[Any, NDArray[Any]]] = []
 
     def __len__(self) -> int:
         """The number of batches in an epoch."""
@@ -105,10 +105,14 @@ class DataLoader:
         row = sum(column.dtype.itemsize * math.prod(column.shape[1:]) for column in self._columns)
         rows = size * min(max(1, _CHUNK_BYTES // max(1, row * size)), _CHUNK_BATCHES)
 
-        own = threading.local()
-
         def gather(indices: Indices) -> tuple[int, list[Any]]:
-            return len(indices), [self._to_device(_rows(c, indices, vars(own))) for c in self._columns]
+            try:
+                scratch = self._scratches.pop()
+            except IndexError:
+                scratch = {}
+            chunks = [self._to_device(_rows(column, indices, scratch)) for column in self._columns]
+            self._scratches.append(scratch)
+            return len(indices), chunks
 
         # Threads would not help tensors, and could meet an error of the training thread's device.
         on_host = all(isinstance(column, np.ndarray) for column in self._columns)
@@ -203,9 +207,10 @@ def _rows(column: Any, indices: Indices, scratch: dict[Any, NDArray[Any]]) -> An
         return aj.take(column.detach(), aj.asarray(indices, device=column.device), axis=0)
     if column.dtype.kind in "OSU" or not column.flags.c_contiguous:  # `take` would copy all of it first
         return column[indices]
-    if len(scratch.get(id(column), ())) < len(indices):
-        scratch[id(column)] = np.empty((len(indices), *column.shape[1:]), column.dtype)
-    return column.take(indices, axis=0, out=scratch[id(column)][: len(indices)], mode="clip")
+    kind = column.shape[1:], column.dtype
+    if len(scratch.get(kind, ())) < len(indices):
+        scratch[kind] = np.empty((len(indices), *column.shape[1:]), column.dtype)
+    return column.take(indices, axis=0, out=scratch[kind][: len(indices)], mode="clip")
 
 
 def _piece(chunk: Any, start: int, count: int) -> Any:
