@@ -647,6 +647,10 @@ def test_an_attribute_that_is_added_later(make):
     follows(f, lambda: setattr(holder, "gain", 5))
 
 
+def test_a_global_that_only_evaluated_code_names(monkeypatch):
+    follows(lambda x: x * eval("GAIN"), lambda: monkeypatch.setitem(globals(), "GAIN", 5))
+
+
 def test_a_global_that_is_added_later(monkeypatch):
     follows(lambda x: x * globals().get("LATE", 2), lambda: monkeypatch.setitem(globals(), "LATE", 5))
 

@@ -7,7 +7,7 @@ from logging import Logger
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from adjoin.jit.code import Use, fields_in, names_in
+from adjoin.jit.code import Use, names_in
 
 
 def _class_of(value: Any) -> type | None:
@@ -56,7 +56,8 @@ class Reach:
         if call in self.calls:
             return []
         self.calls[call] = None
-        if code.co_name != "<module>":  # what `eval` runs gets its variables from the code that calls it
+        # What `eval` runs has its caller's globals, or else a dict of values that the caller has reached.
+        if code.co_name != "<module>" or any(namespace is known for known in self.codes.values()):
             self.codes[code, id(namespace)] = namespace
         self.all_attributes |= names.reflects
         for use in uses:
@@ -87,9 +88,8 @@ class Reach:
             self.whole |= kinds
         return found
 
-    def add_template(self, text: str) -> list[str]:
-        """As `add`, for a string that the code can reach and may format."""
-        found = fields_in(text)
+    def add_names(self, found: list[str]) -> list[str]:
+        """As `add`, for attributes that are named in data, as in a template or an `attrgetter`."""
         self._read.update((name, None) for name in found)
         self.attributes.update(found)
         return found

@@ -12,6 +12,7 @@ import io
 import operator
 import os
 import pickle
+import re
 import sys
 import weakref
 from collections import deque
@@ -36,7 +37,7 @@ import numpy as np
 from adjoin.core import nest
 from adjoin.core.modes import modes
 from adjoin.core.tensor import Tensor
-from adjoin.jit.code import is_library, is_library_container, is_own, may_be_reloaded, names_in
+from adjoin.jit.code import fields_in, is_library, is_library_container, is_own, may_be_reloaded, names_in
 from adjoin.jit.places import ClassNamespace, ContextCell, Elements, Fields, Namespace, Place, Tags, slots_of
 from adjoin.jit.probes import Cache, Probe, digest, elements, levels, progress
 from adjoin.jit.reach import Reach
@@ -141,7 +142,7 @@ class Snapshot:
         names = names_in(code)
         is_new = id(namespace) not in self.places
         place = self._place(id(namespace), lambda: Namespace(namespace, ""))
-        computes_names = not {"globals", "eval", "exec"}.isdisjoint(names.globals)
+        computes_names = "globals" in names.globals
         place.sized = computes_names or (place.sized and not is_new)  # scripts add globals all the time
         unnamed = [name for name in place.before if not name.startswith("__")] if computes_names else []
         for name in (*names.globals, *unnamed):
@@ -200,7 +201,7 @@ class Snapshot:
             if is_plain(value):
                 token = plain_token(value)
                 if type(value) is str and "{" in value:
-                    self._offer_again(self.reach.add_template(value))
+                    self._offer_again(self.reach.add_names(fields_in(value)))
             elif type(value) is tuple and all(map(is_plain, value)):  # equal ones need not be one object
                 token = tuple(map(plain_token, value))
             elif id(value) in self.seen:
@@ -231,7 +232,9 @@ class Snapshot:
             return tensor_token(value)
         if value is modes:  # a call's key has those that matter
             return kind
-        if kind in _GETTERS or value is getattr or value is vars:
+        if kind in _GETTERS:
+            self._offer_again(self.reach.add_names(re.findall(r"\w+", repr(value))))
+        if value is getattr or value is vars:
             self.reach.all_attributes = True
         if kind in _C_METHODS and not isinstance(value.__self__, ModuleType | None):
             self._queue.append((value.__self__, path))
