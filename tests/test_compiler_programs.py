@@ -49,7 +49,7 @@ MOVES = [
     "xp.argmax({x}, axis={axis}, keepdims={flag})",
     "xp.sort({x}, axis={axis})",
     "xp.tril({x}.mT)",
-    "xp.take_along_axis({x}, xp.argmax({y}, axis={axis}, keepdims=True), axis={axis})",
+    "xp.take_along_axis({x}, xp.argmax({y}, {axis}, keepdims=True) % {x}.shape[{axis}], axis={axis})",
     "xp.repeat({x}, 2, axis={axis})",
     "{x} // 3",
     "F.relu({x})",
@@ -76,7 +76,7 @@ SUMS = [
     "F.linear({x}, {y}.reshape(-1, {x}.shape[-1])[:{few}], {y}.reshape(-1, {x}.shape[-1])[:{few}, 0])",
     "F.scaled_dot_product_attention({x}, {y}, {z}, is_causal={flag})",
     "F.conv1d({x}, {y}[:{few}, :, :{reach}], stride={stride}, padding={small})",
-    "F.cross_entropy({x}, xp.argmax({y}, axis=-1), reduction='none', axis=-1)",
+    "F.cross_entropy({x}, xp.argmax({y}, axis=-1) % {x}.shape[-1], reduction='none', axis=-1)",
     "xp.checkpoint(lambda x, y: xp.tanh(x * y) * x)({x}, {y})",
     "xp.cumulative_sum({x}, axis={axis})",
     "xp.concat([{x}, {y}], axis={axis})",
@@ -167,7 +167,7 @@ REFERENCE = ADJOIN | {
         min=functools.partial(extreme, np.min),
         maximum=lambda x, y: extreme(np.max, np.stack(np.broadcast_arrays(x, y)), 0, False),
         less=lambda x, y: x.real < y.real,
-        argmax=lambda x, **options: np.argmax(x.real, **options),
+        argmax=lambda x, axis, **options: np.argmax(x.real, axis, **options),
         sort=lambda x, axis: np.take_along_axis(x, np.argsort(x.real, axis, stable=True), axis),
         var=lambda x, **options: np.mean((x - np.mean(x, **options)) ** 2, **options),
         astype=lambda x, dtype: x,
@@ -303,8 +303,12 @@ def programs(draw, usable):
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))
     small = st.lists(st.sampled_from(SIZES), min_size=1, max_size=3).filter(lambda s: math.prod(s) < 2000)
     shape = draw(st.sampled_from(LARGE) if draw(st.integers(0, 9)) == 5 else small)
+    if math.prod(shape) > 500:  # gradients that add up over so many elements may overflow
+        usable = [dtype for dtype in usable if dtype is not aj.float16]
     kinds = [draw(st.sampled_from(usable if i else [x for x in usable if x.is_float])) for i in range(INPUTS)]
     arrays = [(rng.normal(size=shape) if x.is_float else rng.integers(4, size=shape)) for x in kinds]
+    if draw(st.integers(0, 3)) == 2:  # with ties and zeros
+        arrays = [np.round(array) for array in arrays]
     arrays = [array.astype(dtype.numpy) for array, dtype in zip(arrays, kinds)]
     values = {f"v{i}": stored(precise(array), kinds[i]) for i, array in enumerate(arrays)}
     specs = {f"v{i}": aj.asarray(array, device="meta") for i, array in enumerate(arrays)}
