@@ -40,10 +40,20 @@ def to_memory(x: Value, dtype: DType) -> Value:
 def apply(op: str, dtype: DType, args: Sequence[Value]) -> Value:
     """`op` on operands of `dtype`. Beside the IR's ops there is `mad`, which is `a * b + c`."""
     lanes = max(arg.type.lanes for arg in args)
+    if op == "where" and args[0].type.lanes < lanes and dtype is not dtypes.bool:
+        return _choose(args[0], splat(args[1], lanes), splat(args[2], lanes))
     args = [splat(arg, lanes) for arg in args]
     if op == "where":
         return args[0].code.select(*args)
     return _float_op(op, args) if dtype.is_float else _integer_op(op, dtype, args)
+
+
+def _choose(condition: Value, a: Value, b: Value) -> Value:
+    """By one condition for all lanes, as at a padded edge. LLVM would make a `select` a slow, masked load."""
+    code, bits = a.code, Type(f"i{8 * a.type.size}")
+    mask = splat(code.convert("sext", condition, bits), a.type.lanes)
+    x, y = (code.convert("bitcast", each, bits) for each in (a, b))
+    return code.convert("bitcast", (x & mask) | (y & code.binary("xor", mask, -1)), a.type)
 
 
 def _float_op(op: str, args: Sequence[Value]) -> Value:

@@ -105,7 +105,7 @@ class Nest:
         if axis == self.plan.vector:
             whole = self.kernel.shape[axis] % lanes == self.blocks[axis] % lanes == 0
             whole &= not (code.generic and axis == 0)  # likely the batch, whose every size shares this code
-            for position, mask in vectors.strips(code, code.target, begin, end, lanes, whole):
+            for position, mask in vectors.strips(code, begin, end, lanes, whole):
                 point.position[axis], point.mask = position, mask
                 yield from self._loops(axes[1:], box)
             point.mask = None

@@ -48,7 +48,7 @@ def launch(scan: Scan, target: Target) -> Launch:
         return total
 
     def row(start: Value, is_first: bool) -> None:
-        for at, mask in vectors.strips(code, target, left, right, lanes):
+        for at, mask in vectors.strips(code, left, right, lanes):
             place = code.scratch + CACHE_LINE + (at - left) * wide.itemsize
             code.store(
                 step(None if is_first else code.load(total_type, place), start + at * size, mask), place

@@ -31,7 +31,7 @@ def scatter_launch(scatter: Scatter, target: Target, generic: bool) -> Launch:
         with code.when((row > first_row - 1) & (row < end_row)):
             to = destination + (row + batch * rows) * width * type.size
             of = source + item * width * type.size
-            for at, mask in [(0, None)] if lanes == 1 else vectors.strips(code, target, 0, width, lanes):
+            for at, mask in [(0, None)] if lanes == 1 else vectors.strips(code, 0, width, lanes):
                 value = vectors.read(type, of + at * type.size, mask)
                 if scatter.accumulate:
                     old = vectors.read(type, code.pin(to + at * type.size), mask)

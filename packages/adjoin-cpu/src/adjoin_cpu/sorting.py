@@ -53,7 +53,7 @@ def launch(sort: Sort, target: Target) -> Launch:
     flipped = vectors.splat(code.read(sort.key, code.table([-sort.descending])), lanes)
 
     with code.loop(top, bottom) as row:
-        for at, mask in vectors.strips(code, target, 0, length, lanes):
+        for at, mask in vectors.strips(code, 0, length, lanes):
             address = source + (length * row + at) * sort.dtype.itemsize
             keys = _keys(vectors.read(memory_type(sort.dtype).times(lanes), address, mask), sort)
             keys = code.binary("xor", keys, flipped)

@@ -140,17 +140,14 @@ def partial(code: Function, target: Target, count: Int, lanes: int) -> Iterator[
 
 
 def strips(
-    code: Function, target: Target, begin: Int, end: Int, lanes: int, whole: bool = False
+    code: Function, begin: Int, end: Int, lanes: int, whole: bool = False
 ) -> Iterator[tuple[Int, Mask]]:
     """Covers a range with vectors: yields their position and mask, inside each loop that it takes.
 
-    `whole` promises that the length is a multiple of `lanes`.
+    `whole` promises that the length is a multiple of `lanes`. Only the rest gets a mask, since masked
+    accesses stream from memory at half the speed.
     """
     length = end - begin
-    if target.masks and not whole and not isinstance(length, int):
-        with code.loop(begin, end, lanes) as position:
-            yield position, first_lanes(code, end - position, lanes)
-        return
     rest = 0 if whole else length % lanes
     if end - rest != begin:
         with code.loop(begin, end - rest, lanes) as position:
