@@ -186,11 +186,27 @@ def test_a_very_long_chain_compiles():
 
 
 class Welcoming(Recording):
+    """Takes every absorbed kernel, and checks that it gets none but those that it was offered."""
+
+    offered = ()
+
     def split(self, reduction):
         return reduction.length // 12 if reduction.passed_by else 1
 
     def welcomes(self, kernel):
+        self.offered = [*self.offered, kernel]
         return True
+
+    def link(self, program, fixed):
+        for kernel in (step.work for step in program.steps if isinstance(step.work, Kernel)):
+            if kernel.tallies or sum(node.op == "dot" for node in kernel.nodes) > 1:
+                assert outline(kernel) in map(outline, self.offered)
+        return super().link(program, fixed)
+
+
+def outline(kernel):
+    """All of a kernel but which of its buffers are one."""
+    return kernel.shape, [store.access.strides for store in kernel.stores], [node.op for node in kernel.nodes]
 
 
 @pytest.mark.parametrize("autocast", [None, aj.bfloat16])
@@ -276,6 +292,24 @@ def test_absorbed_kernels_give_what_their_parts_do(seed):
 
     for found, expected in zip(results(Welcoming()), results(Recording())):
         np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-9, atol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x, y: F.softmax(x + y.swapaxes(0, 1)).sum((0, 1)), [(6, 24, 16), (24, 6, 16)]),
+        (
+            lambda x, w: (lambda a, b, _, d: a * aj.tanh(b) * d)(*aj.split(x @ w, 4, axis=1)),
+            [(5, 12), (12, 16)],
+        ),
+    ],
+)
+def test_a_kernel_is_offered_without_the_stores_that_absorbing_makes_needless(function, shapes):
+    with aj.Device("welcoming", Welcoming()) as device:
+        tensors = [aj.random.normal(shape) for shape in shapes]
+    found = aj.compile(function)(*tensors)
+    assert len(device.backend.offered[-1].stores) == 1
+    np.testing.assert_allclose(found.numpy(), function(*tensors).numpy(), rtol=1e-5, atol=1e-6)
 
 
 def test_an_eager_only_fast_path_gives_way_to_fusion():

@@ -194,3 +194,15 @@ def test_shards_share_out_each_batch(kind, length):
 def test_every_shard_needs_a_sample_of_a_full_batch():
     with pytest.raises(ValueError, match="batches of 2 have no shard 0 of 3"):
         list(DataLoader(np.arange(8), 2, shard=(0, 3)))
+
+
+def test_an_epoch_without_batches_ends():
+    loader = DataLoader(np.arange(3), 4, drop_last=True)
+    assert (list(loader), loader.epoch) == ([], 1)
+
+
+def test_an_epoch_cannot_be_resumed_in_another_order():
+    shuffled, ordered = (DataLoader(np.arange(8), 2, shuffle) for shuffle in (True, False))
+    next(iter(shuffled))
+    with pytest.raises(ValueError, match="shuffle=True"):
+        ordered.load_state_dict(shuffled.state_dict())

@@ -50,6 +50,14 @@ def test_large_products(card, function, shapes, dtype, compiled):
     check(card, function, shapes, dtype, compiled)
 
 
+def test_sums_down_columns_whose_terms_are_read_in_two_orders(card):
+    def function(x, y):
+        return F.softmax(x + y.swapaxes(0, 1)).sum((0, 1))
+
+    x, y = (aj.random.normal(shape, device=card) for shape in [(256, 64, 512), (64, 256, 512)])
+    np.testing.assert_allclose(aj.compile(function)(x, y).numpy(), function(x, y).numpy(), rtol=1e-5)
+
+
 @pytest.mark.parametrize("rows", [(4, 1056), (4301,)])
 def test_a_large_block_fuses_to_what_eager_ops_give(card, rows):
     def block(x, gain, shift, up, up_bias, down, down_bias):

@@ -16,7 +16,7 @@ from adjoin_cuda.tasks import Task, lower
 
 _RELAXED_CAPTURE = 2  # CUstreamCaptureMode: other threads carry on meanwhile
 _SET_DEPENDENCIES = 1
-_HEAVY = ("product", "attention", "columns", "merged")
+_HEAVY = ("product", "attention", "columns")
 """The kinds of kernel in which a block or two keep a processor busy."""
 _MOST_SPREAD = 2
 

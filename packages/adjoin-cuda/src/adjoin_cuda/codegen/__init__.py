@@ -1,6 +1,6 @@
 """From the kernel IR to CUDA C. Nothing here needs a card, a driver or CuPy."""
 
-from adjoin.backend import Kernel, Matrices, Scatter
+from adjoin.backend import Kernel, Scatter
 from adjoin_cuda.codegen import attention, hopper, loops, product, scatter, slices, tallies
 from adjoin_cuda.codegen.attention import Attention
 from adjoin_cuda.codegen.code import Routine, Target, TensorMap
@@ -43,7 +43,7 @@ def welcomes(kernel: Kernel, target: Target) -> bool:
         return tallies.applies(kernel, target)
     if len(kernel.reductions) > 1:
         return not kernel.tallies and slices.applies(kernel)
-    return hopper.applies(Matrices(kernel), target)
+    return hopper.applies(kernel, target)
 
 
 def _is_product(kernel: Kernel) -> bool:

@@ -6,13 +6,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from adjoin.backend import Expr, Integers, Matrices, Side, cast, dtypes, walk
+from adjoin.backend import Expr, Integers, Kernel, Matrices, Side, cast, dtypes, walk
 from adjoin_cuda.codegen import scalars
 from adjoin_cuda.codegen.code import Code, Routine, Target, TensorMap, ceil_div, index_dtype
 from adjoin_cuda.codegen.point import Point
 
 ARCH = 90
-_THREADS = 480
+_THREADS, _FINISHING = 480, 192
 _BOX, _ROWS, _WIDTH = 64, 128, 8
 _SLOTS = {192: 4, 128: 5, 64: 8}
 """For each width of tile, how many stretches of the inner axis fit into shared memory beside the results."""
@@ -34,17 +34,25 @@ class _Output(NamedTuple):
     conditions: tuple[str | None, ...]
 
 
-def applies(shape: Matrices, target: Target) -> bool:
+def _as_operands_lie(kernel: Kernel) -> Matrices:
+    """The product, with each side's rows numbered in its operand's order, whatever order the stores have."""
+    shape = Matrices(kernel)
+    for side in shape.sides:
+        side.axes.sort(key=side.load.attr.strides.__getitem__, reverse=True)
+    return shape
+
+
+def applies(kernel: Kernel, target: Target) -> bool:
+    shape = _as_operands_lie(kernel)
     if target.arch != ARCH or not scalars.is_half(shape.dtype) or shape.batch > 1 or not shape.sides[0].axes:
         return False
-    kernel, (left, right) = shape.kernel, shape.sides
+    left, right = shape.sides
     rounded = cast(kernel.reductions[0], shape.dtype)
     epilogue = walk((store.value for store in kernel.stores), lambda node: node is rounded)
     return (
         left.rows * right.rows * shape.inner > FEWEST
         and max(left.rows, right.rows, shape.inner) < 2**30
         and kernel.reductions[0] not in epilogue
-        and kernel.shape[right.axes[-1]] % _WIDTH == 0
         and all(_matrix(shape, side) for side in shape.sides)
         and all(
             node.attr == (left.axes[-1],)
@@ -81,8 +89,8 @@ def _columns(shape: Matrices, target: Target) -> int:
     return min(_SLOTS, key=time)
 
 
-def generate(shape: Matrices, target: Target) -> Routine:
-    code = Code(shape.kernel.buffers, False, index_dtype(shape.kernel))
+def generate(kernel: Kernel, target: Target) -> Routine:
+    shape, code = _as_operands_lie(kernel), Code(kernel.buffers, False, index_dtype(kernel))
     columns = _columns(shape, target)
     is_long = shape.tiles((_ROWS, columns)) >= _PAIRED_WAVES * target.processors
     cluster = 2 if is_long and ceil_div(shape.sides[0].rows, _ROWS) % 2 == 0 else 1
@@ -131,11 +139,12 @@ def _multiply(code: Code, shape: Matrices, columns: int, across: Sequence[int]) 
 
 
 class _Epilogue:
-    """A finishing thread keeps to eight neighbouring columns of a tile, and takes a run of rows at a time."""
+    """A finishing thread keeps to a few neighbouring columns of a tile, and takes a run of rows at a time."""
 
     def __init__(self, code: Code, shape: Matrices, columns: int) -> None:
         self.code, self.shape, self.columns = code, shape, columns
         kernel, self.integers = shape.kernel, Integers(shape.kernel)
+        self.width = math.gcd(_WIDTH, kernel.shape[shape.sides[1].axes[-1]])
         self.stores = [store for store in kernel.stores if store not in kernel.tallies]
         self.terms = [store.value.args[0] for store in kernel.tallies]
         self.roots = [store.value for store in self.stores] + self.terms
@@ -148,14 +157,14 @@ class _Epilogue:
 
     def finish(self) -> None:
         code, kernel = self.code, self.shape.kernel
-        loaded = sum(node.dtype.itemsize * _WIDTH for node in self.streams)
+        loaded = sum(node.dtype.itemsize * self.width for node in self.streams)
         together = 4 if loaded <= 48 else 2 if loaded <= 96 else 1
         run = kernel.shape[self.shape.sides[0].axes[-1]] if self.terms else together
         together = math.gcd(together, run)
         opening = "auto finish = [&](u32 thread, u32 threads, u32 row, u32 column, const u16* results)"
         with code.block(opening, ";"), self._runs(run) as output:
             first = output("run")
-            sums = [[code.let(dtypes.float32, "0") for _ in range(_WIDTH)] for _ in self.terms]
+            sums = [[code.let(dtypes.float32, "0") for _ in range(self.width)] for _ in self.terms]
             code.add("#pragma unroll 1")
             with code.block(f"for (u32 line = 0; line < {run}; line += {together})"):
                 self._finish([output(f"run + line + {i}") for i in range(together)], sums)
@@ -168,8 +177,8 @@ class _Epilogue:
         code, kind = self.code, scalars.ctype(self.shape.dtype)
         for point, place, _ in outputs:
             point.start_loads(self.roots)
-            pack = code.let("auto", f"load_pack<{kind}, {_WIDTH}>(results + {place})")
-            point.known[self.rounded] = [f"{pack}.at[{i}]" for i in range(_WIDTH)]
+            pack = code.let("auto", f"load_pack<{kind}, {self.width}>(results + {place})")
+            point.known[self.rounded] = [f"{pack}.at[{i}]" for i in range(self.width)]
         for point, _, conditions in outputs:
             for root in self.roots:
                 point.values(root)
@@ -183,10 +192,10 @@ class _Epilogue:
     @contextlib.contextmanager
     def _runs(self, length: int) -> Iterator[Callable[[str], _Output]]:
         """A loop over a thread's runs of rows, each from row `run` on. Gives the thread's part of any row."""
-        code, (left, right), abreast = self.code, self.shape.sides, self.columns // _WIDTH
-        at = code.let("u32", f"thread % {abreast} * {_WIDTH}")
-        column, inside = self._positions(right, f"column + {at}", _WIDTH, self.columns)
-        top = Point(code, self.shape.kernel, self.integers, column, right.axes[-1], _WIDTH)
+        code, (left, right), abreast = self.code, self.shape.sides, self.columns // self.width
+        at = code.let("u32", f"thread % {abreast} * {self.width}")
+        column, inside = self._positions(right, f"column + {at}", self.width, self.columns)
+        top = Point(code, self.shape.kernel, self.integers, column, right.axes[-1], self.width)
 
         for node in walk(self.roots, lambda node: node is self.rounded):
             if node.op == "load" and not self.shape.kernel.axes[node] & {*left.axes}:
@@ -197,6 +206,8 @@ class _Epilogue:
             return _Output(top.moved(row), f"({line}) * {self.columns + _WIDTH} + {at}", (inside, row_inside))
 
         start, step = (f"{count} / {abreast} * {length}" for count in ("thread", "threads"))
+        if _FINISHING % abreast:
+            code.add(f"if (thread >= threads / {abreast} * {abreast}) return;")
         code.add("#pragma unroll 1")
         with code.block(f"for (u32 run = {start}; run < {_ROWS}; run += {step})"):
             yield output

@@ -33,13 +33,15 @@ class _Output(NamedTuple):
 
 def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
     together = len(kernel.reductions)
+    assert together == 1 or slices.applies(kernel)
     kernel = slices.stacked(kernel) if together > 1 else kernel
     shape = Matrices(kernel)
     left, right = shape.sides
     if not left.axes or (left.rows * right.rows <= 16 and not generic):
         return loops.generate(kernel.rewritten(as_sum), target, generic)
-    if not generic and hopper.applies(shape, target):
-        return hopper.generate(shape, target)
+    if not generic and hopper.applies(kernel, target):
+        return hopper.generate(kernel, target)
+    assert not kernel.tallies
     staged = Staged(shape, target)
     engine = staged if staged.applies() else Direct(shape, target)
     tiling = engine.tiling(generic)

@@ -32,6 +32,7 @@ def applies(kernel: Kernel, target: Target) -> bool:
 
 
 def generate(kernel: Kernel, target: Target) -> Routine:
+    assert applies(kernel, target)
     code, layout = Code(kernel.buffers, False, index_dtype(kernel)), _layout(kernel, target)
     emitter = _Tallying(code, kernel, layout)
     emitter.emit()

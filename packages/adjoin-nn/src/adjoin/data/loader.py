@@ -87,6 +87,8 @@ class DataLoader:
             # Counted before it is handed out, so that a state saved after its step resumes at the next.
             self.epoch, self._taken = (epoch, taken) if taken < len(self) else (epoch + 1, 0)
             yield batch
+        if not len(self):
+            self.epoch = epoch + 1
 
     def _share(self, order: Indices) -> Iterator[Any]:
         """This shard's part of each batch."""
@@ -153,12 +155,22 @@ class DataLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The seed and the position: after the last batch that was handed out."""
-        return {"seed": self.seed, "epoch": self.epoch, "batches": self._taken, **self._layout()}
+        return {
+            "seed": self.seed,
+            "epoch": self.epoch,
+            "batches": self._taken,
+            "shuffle": self.shuffle,
+            **self._layout(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict` of a loader with the same amount of data in the same batches."""
         if (saved := {key: state[key] for key in self._layout()}) != self._layout():
             raise ValueError(f"load_state_dict: the state is of a loader with {saved}, not {self._layout()}")
+        if state["batches"] and state.get("shuffle", self.shuffle) != self.shuffle:
+            raise ValueError(
+                f"load_state_dict: the state is from within an epoch with shuffle={state['shuffle']}"
+            )
         self.seed, self.epoch, self._taken = state["seed"], state["epoch"], state["batches"]
         self._resuming = True
 

@@ -7,6 +7,7 @@ one `dot` for each slice.
 
 import copy
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from adjoin.backend import Expr, Kernel
@@ -22,12 +23,18 @@ _MOST_SLICES = 4
 def absorb(tasks: Sequence[Task], max_buffers: int, welcomes: Callable[[Kernel], bool]) -> list[Task]:
     """`tasks`, which are in order and settled, less those that have moved into earlier ones."""
     hosts: dict[Task, Group] = {}
+    readers = Counter(array for task in tasks for array in task.reads)
     for i, task in enumerate(tasks):
         task.after = {hosts.get(earlier, earlier): None for earlier in task.after}
         recent = [earlier for earlier in tasks[max(i - _LOOK_BACK, 0) : i] if earlier not in hosts]
         for host, merged in _mergers(task, recent[::-1]):
-            settle(merged, host.writes | task.writes)
+            # The backend must see the kernel as it will get it, without the stores that only `task` read.
+            needed = {
+                array for array in host.writes if array.pinned or readers[array] > (array in task.reads)
+            }
+            settle(merged, needed | task.writes.keys())
             if len(merged.reads | merged.writes) <= max_buffers and welcomes(emit(merged, {})[0]):
+                readers.subtract(task.reads.keys() & (host.reads | host.writes))
                 vars(host).update(vars(merged))
                 hosts[task] = host
                 break

@@ -78,7 +78,6 @@ def compile_graph(
     _settle(tasks, kept)
     if backend.welcomes:
         tasks = absorb(tasks, backend.max_buffers, backend.welcomes)
-        _settle(tasks, kept)
     slack = 0 if generic else backend.arena_slack
     order, replaces = schedule(tasks, updates, result_arrays, slack // 8)
 
