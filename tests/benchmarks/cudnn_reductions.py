@@ -1,4 +1,4 @@
-"""Times cuDNN's pooling and sums beside generated kernels, eagerly, on bfloat16 images with channels last."""
+"""Times cuDNN's pooling and sums beside generated kernels, eagerly, on float16 images with channels last."""
 
 from ctypes import byref, c_float, c_size_t, c_void_p
 
@@ -8,9 +8,9 @@ import adjoin as aj
 from adjoin.nn import functional as F
 from adjoin_cuda import wheels
 
-SHAPES = (128, 64, 112, 112), (128, 256, 14, 14)
+SHAPES = (128, 64, 112, 112), (128, 512, 28, 28)
 # Values of the enumerations in cudnn_graph.h and cudnn_ops.h.
-NHWC, FLOAT, BFLOAT16, ADD, PROPAGATE_NAN, AVERAGE, REPEATABLE_MAX = 1, 0, 9, 0, 1, 1, 3
+NHWC, FLOAT, HALF, ADD, PROPAGATE_NAN, AVERAGE, REPEATABLE_MAX = 1, 0, 2, 0, 1, 1, 3
 
 
 def main():
@@ -27,7 +27,7 @@ def main():
         return made
 
     def tensor(x):
-        kind = FLOAT if x.dtype is aj.float32 else BFLOAT16
+        kind = FLOAT if x.dtype is aj.float32 else HALF
         layout = create("TensorDescriptor", "SetTensor4dDescriptor", NHWC, kind, *x.shape)
         return layout, c_void_p(x._value.buffer.address)
 
@@ -50,7 +50,7 @@ def main():
     }
     print(f"{'µs':<42}{'generated':>10}{'cuDNN':>10}")
     for n, c, h, w in SHAPES:
-        x = aj.random.normal((n, h, w, c), device=device).astype(aj.bfloat16).permute(0, 3, 1, 2)
+        x = aj.random.normal((n, h, w, c), device=device).astype(aj.float16).permute(0, 3, 1, 2)
         for name, (ours, theirs) in cases.items():
             out = ours(x)
             arguments = *theirs, one, *tensor(x), zero, *tensor(out)
