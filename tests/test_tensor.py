@@ -257,3 +257,15 @@ def test_integers_compare_with_numbers_beyond_their_range():
 
 def test_host_floats_become_integers_as_in_astype():
     assert aj.asarray(np.array([np.nan, 1e9, -1.5]), dtype=aj.int8).tolist() == [0, 127, -1]
+
+
+@pytest.mark.parametrize("share", [0, 0.3, 1])
+def test_a_large_mask_selects_as_in_numpy(share):
+    rng = np.random.default_rng(0)
+    data, mask = rng.random((301, 437), "f4"), share > rng.random((437, 301)).T
+    x, key = aj.asarray(data), aj.asarray(mask.T).T
+    np.testing.assert_array_equal(x[key].numpy(), data[mask])
+    np.testing.assert_array_equal(aj.stack(aj.nonzero(key)).numpy(), np.nonzero(mask))
+    # The way of devices with memory of their own, on any device.
+    places, count = aj.ops.indexing._places_and_count.apply([key], {})
+    np.testing.assert_array_equal(places.numpy()[: count.item()], np.flatnonzero(mask))

@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+import adjoin as aj
+from adjoin.backend import HOST
 from adjoin.compiler.stages import Region
 from adjoin.core import dtypes
 from adjoin.core.caches import BoundedCache
+from adjoin.core.modes import modes
 from adjoin.core.op import Composite
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape
@@ -17,7 +20,7 @@ from adjoin.ops.bounds import check_indices
 from adjoin.ops.gather import from_front, gather
 from adjoin.ops.host import asarray
 from adjoin.ops.shapes import broadcast
-from adjoin.ops.views import broadcast_to, flip, getitem, moveaxis
+from adjoin.ops.views import broadcast_to, duplicate, flip, getitem, moveaxis
 
 
 class Selection(NamedTuple):
@@ -59,7 +62,23 @@ _selections: BoundedCache[Selection] = BoundedCache(4096)
 """For keys of plain integers, slices and index tensors: parsing takes longer than most selections."""
 
 
+_FAR_MASKS = range(2**17, 2**28)
+"""The sizes of mask that a device with memory of its own searches itself. That takes 12 bytes an element."""
+
+
+@Composite
+def _places_and_count(mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The places come first in a tensor of the mask's size, so that one program serves any count."""
+    passed = aj.cumulative_sum(mask.reshape(-1).astype(dtypes.int32), dtype=dtypes.int32)
+    numbers = aj.arange(mask.size, dtype=dtypes.int32, device=mask.device)
+    return aj.searchsorted(passed, numbers, side="right"), passed[-1]
+
+
 def _flat_places(mask: Tensor) -> Tensor:
+    sharing = mask.device.backend.sharing
+    if sharing and sharing.device != HOST and mask.size in _FAR_MASKS and modes.tracer is None:
+        places, count = _places_and_count.apply([mask], {})
+        return duplicate(places[: count.item()])
     # NumPy searches a flat array several times as fast as one with axes.
     return asarray(np.flatnonzero(mask.numpy()), device=mask.device)
 

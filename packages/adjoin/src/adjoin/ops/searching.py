@@ -1,4 +1,4 @@
-"""Finding elements, and sets of them. Where a shape depends on data, the host finds the positions."""
+"""Finding elements, and sets of them. Where a shape depends on data, the host must read it."""
 
 from typing import Any, NamedTuple
 
