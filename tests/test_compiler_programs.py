@@ -32,7 +32,7 @@ DTYPES = (
 )
 LARGE = [(130, 64), (2, 4099), (1030, 5), (257, 33), (3, 48, 70), (96, 96), (8, 16, 40)]
 LAYOUTS = [aj.asarray, aj.asarray, layouts.transposed, layouts.sliced, layouts.misaligned]
-TINY = 2.0**-100
+TINY = 2.0**-600  # its square is 0, so it never shows in a real part
 EXAGGERATION = 8
 
 MOVES = [
@@ -198,11 +198,12 @@ def rounding(*types):
     return max([float(float_info(dtype).eps) for dtype in types if dtype.is_float], default=0)
 
 
-def shaken(array, size, seed):
-    """`array` with errors of up to `size`. Equal elements get equal ones, so exact ties remain."""
-    real, slope = array.real, array.imag / TINY
-    slope = slope + size * (1 + abs(slope)) * np.sin((real + 2 * slope + 1) * seed)
-    return np.asarray(real + size * (1 + abs(real)) * np.sin(real * seed) + 1j * TINY * slope)
+def shaken(array, size, rng):
+    """`array` with errors of up to `size`, in its values and in their derivatives."""
+    parts = array.real, array.imag / TINY
+    errors = size * rng.uniform(0.5, 1, (2, *array.shape)) * rng.choice([-1, 1], (2, *array.shape))
+    real, slope = (x + (1 + abs(x)) * error for x, error in zip(parts, errors))
+    return np.asarray(real + 1j * TINY * slope)
 
 
 class Step(NamedTuple):
@@ -237,12 +238,13 @@ class Program(NamedTuple):
 
     def reference(self, inputs, drawn, noise=0, seed=0):
         """All values. Random ones are taken from `drawn`."""
+        rng = np.random.default_rng(seed)
         values = {f"v{i}": x for i, x in enumerate(inputs)}
         for step in self.steps:
             value = drawn[len(values)] if "random" in step.code else eval(step.code, REFERENCE | values)
             value = stored(value, step.dtype)
             if noise and step.dtype.is_float:
-                value = shaken(value, noise * step.rounding, seed + 1234.5 * len(values))
+                value = shaken(value, noise * step.rounding, rng)
             values[f"v{len(values)}"] = value
         return list(values.values())
 
@@ -303,8 +305,6 @@ def programs(draw, usable):
     rng = np.random.default_rng(draw(st.integers(0, 2**16)))
     small = st.lists(st.sampled_from(SIZES), min_size=1, max_size=3).filter(lambda s: math.prod(s) < 2000)
     shape = draw(st.sampled_from(LARGE) if draw(st.integers(0, 9)) == 5 else small)
-    if math.prod(shape) > 500:  # gradients that add up over so many elements may overflow
-        usable = [dtype for dtype in usable if dtype is not aj.float16]
     kinds = [draw(st.sampled_from(usable if i else [x for x in usable if x.is_float])) for i in range(INPUTS)]
     arrays = [(rng.normal(size=shape) if x.is_float else rng.integers(4, size=shape)) for x in kinds]
     if draw(st.integers(0, 3)) == 2:  # with ties and zeros
@@ -400,6 +400,11 @@ def check(program, device):
     }
     drawn = {number: x.numpy() for number, x in drawn.items()}
     kinds = [dtypes.from_numpy(array.dtype) for array in program.arrays] + [s.dtype for s in program.steps]
+    if not all(aj.isfinite(gradient).all() for gradient in outcomes["eager"][1]):
+        # Values are kept small, but the gradients on the way need not be.
+        with aj.detect_nan(), pytest.raises(FloatingPointError, match=r"float16\[.* gave an infinity"):
+            outcome(step)
+        return
     rng = np.random.default_rng(0)
     for position, moved in enumerate(floats):
         direction = rng.normal(size=program.arrays[moved].shape)
@@ -409,7 +414,7 @@ def check(program, device):
         noisy = [
             program.reference(inputs, drawn, sign * EXAGGERATION, seed)
             for sign in (1, -1)
-            for seed in (1e5, 3e6, 7e7)
+            for seed in range(3)
         ]
         for name in "eager", "compiled":
             found, gradients = outcomes[name]
