@@ -183,12 +183,16 @@ class User:
 
 
 DEEDS = [name for name in vars(User) if not name.startswith("_")]
-CALLS = ["step"] * 4 + ["predict", "step_through_the_compiled_model"]
-# Each round is a few deeds and then a call, mostly of the kind that has been traced already.
-ROUNDS = st.tuples(
-    st.lists(st.tuples(st.sampled_from(DEEDS), st.integers(0, 2)), min_size=1, max_size=3),
-    st.tuples(st.sampled_from(CALLS), st.sampled_from([0, 0, 0, 0, 1, 2])),
-)
+CALLS = ["step", "predict", "step_through_the_compiled_model"]
+
+
+@st.composite
+def sequences(draw):
+    """Rounds of a deed or two and then a call. With few kinds of each, old traces come into use again."""
+    deeds = draw(st.permutations(DEEDS))[:5]
+    calls = [("step", 0)] * 3 + [(draw(st.sampled_from(CALLS)), draw(st.integers(0, 2)))]
+    between = st.lists(st.tuples(st.sampled_from(deeds), st.integers(0, 2)), min_size=1, max_size=2)
+    return draw(st.lists(st.tuples(between, st.sampled_from(calls)), min_size=12, max_size=20))
 
 
 def test_compiled_sequences_match_eager(device, tmp_path, drawing):
@@ -200,7 +204,7 @@ def test_compiled_sequences_match_eager(device, tmp_path, drawing):
         return user._outcome()
 
     @drawing(SEQUENCES)
-    @hypothesis.given(st.lists(ROUNDS, min_size=6, max_size=12))
+    @hypothesis.given(sequences())
     def agree(rounds):
         for got, expected in zip(outcome(aj.compile, rounds), outcome(lambda f: f, rounds), strict=True):
             np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-4, equal_nan=False, strict=True)
