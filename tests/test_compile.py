@@ -519,3 +519,31 @@ def test_a_profiled_step_trains_as_any_other_and_names_its_kernels(device):
     assert profiled == plain
     assert all(name in step.explain() and name in str(times) for name in times.kernels)
     assert f"kernels: {sum(timing.calls for timing in times.kernels.values()) // 2} " in step.explain()
+
+
+def test_optimizer_state_survives_moving_there_and_back(device):
+    def run(wrap):
+        layer, other = nn.Linear(1, 1), aj.Device("other", ReferenceBackend())
+        nn.init.zeros_(layer.bias)
+        opt = optim.SGD(layer.parameters(), lr=1, momentum=0.5)
+        step = wrap(lambda: opt.step(layer.bias.sum().backward()))
+        for target in other, device, other, device, other:
+            layer.to(target)
+            step()
+        return layer.bias.item()
+
+    assert run(aj.compile) == run(lambda f: f) == -8.0625
+
+
+def test_state_that_a_step_creates_starts_anew_after_an_early_checkpoint():
+    def run(wrap):
+        p = nn.Parameter(aj.zeros(()), requires_grad=False)
+        opt = optim.RMSprop([p], lr=1, alpha=0.75, eps=0)
+        start, p.requires_grad = opt.state_dict(), True
+        step = wrap(lambda: opt.step((p * 1).backward()))
+        for _ in range(3):
+            opt.load_state_dict(start)
+            step()
+        return p.item()
+
+    assert run(aj.compile) == run(lambda f: f) == -6

@@ -200,7 +200,7 @@ class Compiled(Generic[P, R]):
 
     def _refuse_endless_changes(self, key: tuple[Any, ...], trace: Trace) -> None:
         """Raises if this trace, like the last, was made useless by what it did itself."""
-        if self._last is None or self._last[0] != key:
+        if self._last is None or self._last[0] != key or trace.sets_up:
             return
         earlier = self._last[1].data_changes
         for path in (path for path in trace.data_changes if path in earlier):

@@ -72,7 +72,13 @@ class Trace:
             if made := list(filter(tracer.owns, tensors_in(cache.added()))):
                 self.data_changes[cache.path] = None
                 escaped += made
-        self.repeatable = None not in self.data_changes.values()
+        reached = {*arguments, *self.snapshot.tensors}
+        self.sets_up = any(not tracer.owns(tensor) and tensor not in reached for tensor in effects)
+        """Whether it stores tensors made beside the trace, as an optimizer does after its model has moved.
+
+        A replay would put those back, with the values that they have had since.
+        """
+        self.repeatable = None not in self.data_changes.values() and not self.sets_up
         self.structure, tensors = nest.flatten(result, self._rebuild_result)
         tensors += effects
 
