@@ -35,7 +35,9 @@ fn carry(total: ptr<function, f32>, part: ptr<function, f32>) {
 
 fn rough_quotient(a: f32, b: f32) -> f32 {
     let scale = select(1.0, 0.25, exponent(b) > 251u);  // the reciprocal must not underflow
-    return keep(a * scale) / keep(b * scale);
+    // A compiler may take x / x for 1, which it is not for 0, an infinity or NaN.
+    let is_undefined = (size_bits(a) == size_bits(b)) & (size_bits(a) - 1u >= 0x7f7fffffu);
+    return select(keep(a * scale) / keep(b * scale), nan(), is_undefined);
 }
 
 // A GPU's quotient is a few ulp off, so that 6 / 3 need not be 2. The remainder, in integers, mends that.
