@@ -21,7 +21,7 @@ from adjoin.backend import (
     const,
     dtypes,
 )
-from adjoin.testing.reference import run_kernel, run_scatter
+from adjoin.backend.evaluator import run_kernel, run_scatter
 from adjoin_cuda import codegen
 
 f16, bf16, f32, f64 = dtypes.float16, dtypes.bfloat16, dtypes.float32, dtypes.float64

@@ -43,11 +43,6 @@ def partial():
     return aj.Device("partial", PartialBackend())
 
 
-@pytest.fixture(params=["eager", "compiled"])
-def mode(request):
-    return aj.compile if request.param == "compiled" else lambda function: function
-
-
 def cases(name, *kinds):
     (row,) = (row for row in ROWS if row.name == name)
     found = [case for case in row.cases() if case.dtype in kinds and not case.sample.large]

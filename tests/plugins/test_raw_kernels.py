@@ -47,11 +47,6 @@ def device_under_test():
     return aj.Device("python", PythonBackend())
 
 
-@pytest.fixture(params=["eager", "compiled"])
-def mode(request):
-    return aj.compile if request.param == "compiled" else lambda function: function
-
-
 def scaled(x, factor):
     return scale(x, aj.Output(x.shape, x.dtype), factor, **ONE)
 

@@ -24,7 +24,7 @@ from adjoin.backend import (
     dtypes,
 )
 from adjoin_cuda.codegen import Target
-from adjoin_cuda.codegen.code import ceil_div
+from adjoin_cuda.codegen.code import ceil_div, largest_divisor
 from adjoin_cuda.operands import CHANNELS_LAST, aligned, dense
 from adjoin_cuda.tasks import Recipe
 
@@ -126,8 +126,8 @@ def _weight_gradient(
 
     # The sum over all positions is cut into parts, along the images and their rows, to fill the card.
     wanted = ceil_div(4 * target.processors, ceil_div(filters * height * windows.row, 8192))
-    groups = _largest_divisor(batch, 2 * wanted)
-    bands = _largest_divisor(rows, min(wanted // groups, rows * columns // 512))
+    groups = largest_divisor(batch, 2 * wanted)
+    bands = largest_divisor(rows, min(wanted // groups, rows * columns // 512))
     reduced = batch // groups, rows // bands, columns
 
     def cut(steps: Sequence[int], *own: int) -> tuple[int, ...]:
@@ -159,7 +159,3 @@ def _weight_gradient(
     return External(
         "conv2d_weight_grad", recipe, wanted_layouts, (dense(weight.shape, CHANNELS_LAST),), workspace
     )
-
-
-def _largest_divisor(n: int, limit: int) -> int:
-    return max(d for d in range(1, max(limit, 1) + 1) if n % d == 0)

@@ -1,27 +1,14 @@
 """The device `onnx`. Its tensors are in the host's memory, and ONNX Runtime runs each graph whole."""
 
 import os
-import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from adjoin.backend import (
-    Access,
-    Backend,
-    DType,
-    External,
-    Kernel,
-    Memory,
-    Operand,
-    Program,
-    Run,
-    Work,
-    dtypes,
-)
-from adjoin.backend.evaluator import run_kernel, run_scatter
+from adjoin.backend import Access, Backend, DType, External, Kernel, Operand, Run, Work, dtypes
+from adjoin.backend.host import OnHost
 from adjoin.core.graph import Graph
 
 Bytes = NDArray[np.uint8]
@@ -43,7 +30,7 @@ _VIEWS = {
 """Ops that only arrange data. A graph of nothing else is left to core, which shares memory or copies it."""
 
 
-class OnnxBackend(Backend):
+class OnnxBackend(OnHost, Backend):
     """`provider` takes the place of `$ADJOIN_ONNX_PROVIDER`, and `options` are that provider's own."""
 
     contract = 1
@@ -57,38 +44,12 @@ class OnnxBackend(Backend):
         self.provider = provider or os.environ.get("ADJOIN_ONNX_PROVIDER") or CPU
         self.options = ({"device_id": str(index)} if index else {}) | dict(options or {})
         self.hardware = f"ONNX Runtime's {self.provider}"
-        self._used = self._peak = 0
         if self.provider != CPU:
             from adjoin_onnx.sessions import check_provider
 
             check_provider(self.provider, self.options)
         elif index:
             raise ValueError(f"{CPU} has only the device onnx:0")
-
-    def allocate(self, size: int) -> Bytes:
-        buffer = np.empty(size, np.uint8)
-        self._count(size)
-        weakref.finalize(buffer, self._count, -size).atexit = False
-        return buffer
-
-    def _count(self, size: int) -> None:
-        self._used += size
-        self._peak = max(self._peak, self._used)
-
-    def offset(self, buffer: Bytes, start: int) -> Bytes:
-        return buffer[start:]
-
-    def upload(self, buffer: Bytes, data: Bytes) -> None:
-        buffer[: len(data)] = data
-
-    def download(self, buffer: Bytes, data: Bytes) -> None:
-        data[:] = buffer[: len(data)]
-
-    def synchronize(self) -> None:
-        """Work is done by the time that its call returns."""
-
-    def memory(self) -> Memory:
-        return Memory(self._used, self._peak, 0)
 
     def claim_graph(self, graph: Graph, inputs: Sequence[Operand], generic: bool) -> External | None:
         specs = {value.spec for node in graph.nodes for value in (*node.inputs, *node.outputs)}
@@ -107,26 +68,13 @@ class OnnxBackend(Backend):
         strides = tuple(value.spec.strides for value in graph.outputs)
         return External("onnxruntime", session, (None,) * len(inputs), strides)
 
-    def link(self, program: Program, fixed: Mapping[int, Bytes]) -> Run:
-        steps = [(_runner(step.work), step.buffers) for step in program.steps]
-
-        def run(given: Sequence[Bytes]) -> None:
-            rest = iter(given)
-            slots = [fixed[slot] if slot in fixed else next(rest) for slot in range(len(program.sizes))]
-            for work, refs in steps:
-                work([slots[slot][start:] for slot, start in refs])
-
-        return run
-
-
-def _runner(work: Work) -> Run:
-    """Around a session, core makes only copies. The evaluator is for those that are not plain."""
-    if isinstance(work, External):
-        return lambda buffers: work.call(*buffers)  # type: ignore[return-value]
-    if not isinstance(work, Kernel):
-        return partial(run_scatter, work)
-    is_plain = len(work.stores) == 1 and work.stores[0].value.op == "load" and not work.stores[0].value.args
-    return partial(_copy if is_plain else run_kernel, work)
+    def runner(self, work: Work) -> Run:
+        """Around a session, core makes only copies. The evaluator is for those that are not plain."""
+        if isinstance(work, Kernel) and len(work.stores) == 1:
+            value = work.stores[0].value
+            if value.op == "load" and not value.args:
+                return partial(_copy, work)
+        return super().runner(work)
 
 
 def _copy(kernel: Kernel, buffers: Sequence[Bytes]) -> None:

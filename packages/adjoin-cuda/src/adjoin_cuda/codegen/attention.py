@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from adjoin.backend import DType, Strides, dtypes
 from adjoin_cuda.codegen import hopper
-from adjoin_cuda.codegen.code import Code, Routine, Target, ceil_div, power_of_two
+from adjoin_cuda.codegen.code import Code, Routine, Target, ceil_div, largest_divisor, power_of_two
 
 LARGEST_HEAD = 128
 _CACHED_BYTES = 16 << 20
@@ -43,8 +43,8 @@ def generate(work: Attention, target: Target, generic: bool) -> Routine:
     flags = map(int, (work.causal, "mask" in names, in_turn))
     cores = f"{'ByGroups' if groups else 'ByWarps'}<{int(work.dtype is dtypes.bfloat16)}>"
     options = d, dv, tile, *flags, cores, f"pair_to_{work.dtype}", f"from_{work.dtype}"
-    cached = max(_CACHED_BYTES // (2 * sum(work.sizes) * max(work.queries, work.keys)), 1)
-    together = max(n for n in range(1, min(cached, heads) + 1) if heads % n == 0)
+    cached = _CACHED_BYTES // (2 * sum(work.sizes) * max(work.queries, work.keys))
+    together = largest_divisor(heads, cached)
     sizes = map(code.number, (work.heads, together, work.queries, work.keys, *work.sizes))
     scale = code.number(work.scale, dtypes.float32)
     code.add(f"Attention<{', '.join(map(str, options))}> work{{{', '.join(sizes)}, {scale}}};")

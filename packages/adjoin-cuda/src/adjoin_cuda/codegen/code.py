@@ -57,6 +57,11 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def largest_divisor(n: int, limit: int) -> int:
+    """The largest divisor of `n` that is at most `limit`, or 1."""
+    return max(d for d in range(1, max(min(limit, n), 1) + 1) if n % d == 0)
+
+
 def power_of_two(n: int) -> int:
     """The least power of two that is at least `n`."""
     return 1 << (max(n, 1) - 1).bit_length()

@@ -6,9 +6,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from adjoin.backend import Expr, Integers, Kernel, Matrices, Side, cast, dtypes, walk
+from adjoin.backend import Integers, Kernel, Matrices, Side, cast, dtypes, walk
 from adjoin_cuda.codegen import scalars
-from adjoin_cuda.codegen.code import Code, Routine, Target, TensorMap, ceil_div, index_dtype
+from adjoin_cuda.codegen.code import Code, Routine, Target, TensorMap, ceil_div, index_dtype, largest_divisor
 from adjoin_cuda.codegen.point import Point
 
 ARCH = 90
@@ -119,7 +119,7 @@ def _place(code: Code, shape: Matrices, tile: tuple[int, int]) -> None:
     counts = shape.grid(tile)[1:]
     quick = int(shape.sides[1].rows < shape.sides[0].rows)
     most = max(_CACHED_BYTES // (2 * tile[quick] * shape.inner), 8)
-    band = max(n for n in range(1, most + 1) if counts[quick] % n == 0)
+    band = largest_divisor(counts[quick], most)
     with code.block("auto place = [&](u32 tile)", ";"):
         outer, slow, inner = code.unravel("tile", [counts[quick] // band, counts[1 - quick], band])
         at = [f"({outer} * {band} + {inner})", slow][:: -1 if quick else 1]
@@ -149,15 +149,13 @@ class _Epilogue:
         self.terms = [store.value.args[0] for store in kernel.tallies]
         self.roots = [store.value for store in self.stores] + self.terms
         self.rounded = cast(kernel.reductions[0], shape.dtype)
-        self.streams: list[Expr] = [
-            node
-            for node in walk(self.roots, lambda node: node is self.rounded)
-            if node.op == "load" and all(kernel.axes[node] & {*side.axes} for side in shape.sides)
-        ]
+        nodes = walk(self.roots, lambda node: node is self.rounded)
+        self.loads = [node for node in nodes if node.op == "load"]
 
     def finish(self) -> None:
         code, kernel = self.code, self.shape.kernel
-        loaded = sum(node.dtype.itemsize * self.width for node in self.streams)
+        streams = [x for x in self.loads if all(kernel.axes[x] & {*side.axes} for side in self.shape.sides)]
+        loaded = sum(node.dtype.itemsize * self.width for node in streams)
         together = 4 if loaded <= 48 else 2 if loaded <= 96 else 1
         run = kernel.shape[self.shape.sides[0].axes[-1]] if self.terms else together
         together = math.gcd(together, run)
@@ -197,8 +195,8 @@ class _Epilogue:
         column, inside = self._positions(right, f"column + {at}", self.width, self.columns)
         top = Point(code, self.shape.kernel, self.integers, column, right.axes[-1], self.width)
 
-        for node in walk(self.roots, lambda node: node is self.rounded):
-            if node.op == "load" and not self.shape.kernel.axes[node] & {*left.axes}:
+        for node in self.loads:
+            if not self.shape.kernel.axes[node] & {*left.axes}:
                 top.values(node)
 
         def output(line: str) -> _Output:

@@ -8,7 +8,7 @@ one `dot` for each slice.
 import copy
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from adjoin.backend import Expr, Kernel
 from adjoin.compiler.emit import emit, settle
@@ -26,8 +26,8 @@ def absorb(tasks: Sequence[Task], max_buffers: int, welcomes: Callable[[Kernel],
     readers = Counter(array for task in tasks for array in task.reads)
     for i, task in enumerate(tasks):
         task.after = {hosts.get(earlier, earlier): None for earlier in task.after}
-        recent = [earlier for earlier in tasks[max(i - _LOOK_BACK, 0) : i] if earlier not in hosts]
-        for host, merged in _mergers(task, recent[::-1]):
+        recent = (tasks[j] for j in reversed(range(i)[-_LOOK_BACK:]) if tasks[j] not in hosts)
+        for host, merged in _mergers(task, recent):
             # The backend must see the kernel as it will get it, without the stores that only `task` read.
             needed = {
                 array for array in host.writes if array.pinned or readers[array] > (array in task.reads)
@@ -41,7 +41,7 @@ def absorb(tasks: Sequence[Task], max_buffers: int, welcomes: Callable[[Kernel],
     return [task for task in tasks if task not in hosts]
 
 
-def _mergers(guest: Task, recent: Sequence[Task]) -> Iterator[tuple[Group, Group]]:
+def _mergers(guest: Task, recent: Iterable[Task]) -> Iterator[tuple[Group, Group]]:
     """Groups that could do `guest` as well, each with what it would become."""
     if not isinstance(guest, Group) or any(
         stage.after or stage.target.source.base for stage, _ in guest.stages
