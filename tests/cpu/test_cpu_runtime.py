@@ -13,6 +13,7 @@ import pytest
 from adjoin.backend import Access, Expr, External, Kernel, Program, Ref, Step, Store, call, const, dtypes
 from adjoin_cpu import CpuBackend, dispatch
 from adjoin_cpu.cores import memory_limit, quotas, thread_count
+from adjoin_cpu.entry import entry_routine
 from adjoin_cpu.jit import Jit, object_code
 from adjoin_cpu.target import choose, named
 
@@ -82,6 +83,19 @@ def test_fixed_slots_offsets_and_external_steps():
     assert data.tolist() == [7, 9, 11, 13]
 
 
+def test_a_program_refuses_wrong_buffers_and_keeps_none():
+    backend = CpuBackend()
+    run = backend.link(Program((step(reverse_and_add(1, 4), Ref(0, 0), Ref(1, 0)),), (16, 16), True), {})
+    buffers = backend.allocate(16), backend.allocate(16)
+    references = [sys.getrefcount(each) for each in (buffers[0], buffers[0].address)]
+    run(buffers)
+    with pytest.raises(IndexError):
+        run(buffers[:1])
+    with pytest.raises(AttributeError, match="address"):
+        run([buffers[0], None])
+    assert [sys.getrefcount(each) for each in (buffers[0], buffers[0].address)] == references
+
+
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_steps_finish_before_the_next_starts(threads):
     count = counter(CpuBackend(threads=threads), 100)
@@ -125,7 +139,8 @@ print(os.waitpid(child, 0)[1], count(2))
 
 def test_the_pool_compiles_for_arm():
     target = named("neon")
-    for source in (dispatch.run_routine(target), dispatch.worker_routine(target), dispatch.stop_routine()):
+    pool = dispatch.run_routine(target), dispatch.worker_routine(target), dispatch.stop_routine()
+    for source in *pool, entry_routine():
         assert object_code(source, target)
 
 

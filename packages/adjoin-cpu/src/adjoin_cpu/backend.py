@@ -27,7 +27,7 @@ from adjoin_cpu.codegen import generate
 from adjoin_cpu.cores import thread_count
 from adjoin_cpu.fast_paths import Routine
 from adjoin_cpu.jit import Jit, jit_for
-from adjoin_cpu.memory import Allocator, Buffer, View
+from adjoin_cpu.memory import Allocation, Allocator, Buffer, View
 from adjoin_cpu.pool import NativeStep, Pool
 from adjoin_cpu.sharing import HostSharing
 from adjoin_cpu.target import choose
@@ -64,7 +64,11 @@ class CpuBackend(Backend):
         return cls(target=arch)
 
     def allocate(self, size: int) -> Buffer:
-        return self.allocator.allocate(size)
+        lease = self.allocator.take(size)
+        buffer = Allocation()
+        buffer.allocator, buffer.lease, buffer.size = self.allocator, lease, size
+        buffer.address, buffer.data, _ = lease[0]
+        return buffer
 
     def offset(self, buffer: Buffer, start: int) -> Buffer:
         return View(buffer, start)

@@ -44,7 +44,7 @@ class View(Buffer):
         self.base, self.address, self.data = base, base.address + start, base.data[start:]
 
 
-class _Allocation(Buffer):
+class Allocation(Buffer):
     __slots__ = ("allocator", "lease", "size")
     allocator: "Allocator"
     lease: tuple[Block, int]
@@ -60,13 +60,6 @@ class Allocator(Pool[Block]):
         # Systems promise more than they have, and kill the process later. The factor is for growing swap.
         self.limit = memory_limit() or (4 * physical if physical else 1 << 47)
         super().__init__(min(physical or 8 << 30, self.limit) // 8)
-
-    def allocate(self, size: int) -> Buffer:
-        lease = self.take(size)
-        buffer = _Allocation()
-        buffer.allocator, buffer.lease, buffer.size = self, lease, size
-        buffer.address, buffer.data, _ = lease[0]
-        return buffer
 
     def create(self, size: int, capacity: int) -> Block:
         if self.used + self.cached + size <= self.limit:

@@ -5,15 +5,14 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from ctypes import CFUNCTYPE, c_char_p, c_int, c_int64, c_void_p
-from operator import attrgetter
-from struct import Struct
+from ctypes import CFUNCTYPE, c_int, c_int64, c_void_p
 
 import numpy as np
 
 from adjoin.backend import Run
 from adjoin_cpu import dispatch
 from adjoin_cpu.dispatch import SEAT_WORDS, STEP_HEAD, PoolWord, SeatWord, Status
+from adjoin_cpu.entry import entry
 from adjoin_cpu.jit import Jit
 from adjoin_cpu.launch import SCRATCH_BYTES
 from adjoin_cpu.memory import Block, Buffer, aligned_bytes
@@ -29,11 +28,9 @@ _release = CFUNCTYPE(None, c_void_p)(("PyThread_release_lock", _python))
 _yield = ctypes.CDLL("kernel32").SwitchToThread if os.name == "nt" else ctypes.CDLL(None).sched_yield
 _SYSTEM_CALLS = {PoolWord.ACQUIRE: _acquire, PoolWord.RELEASE: _release, PoolWord.YIELD: _yield}
 
-_Runner = CFUNCTYPE(c_int)  # its three pointers are passed more quickly without declared types
 _Worker = CFUNCTYPE(None, c_void_p, c_int64)
 _Stopper = CFUNCTYPE(None, c_void_p)
 
-_address = attrgetter("address")
 _pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
 
 
@@ -102,23 +99,21 @@ class Pool:
         for kernel, tasks, arguments in steps:
             words += STEP_HEAD + len(arguments), kernel, tasks, *arguments
         program = np.array([*words, 0], np.int64).tobytes()
-        native = _Runner(self.jit.address(dispatch.run_routine(self.jit.target)))
-        pack = Struct(f"8x{buffers}P").pack
+        native = entry(self.jit, program, buffers)
 
         def run(given: Sequence[Buffer], _alive: Sequence[Buffer] = fixed) -> None:
-            slots = pack(*map(_address, given))
-            while status := native(program, slots, None):
+            while status := native(given):
                 if status == Status.BUSY:
-                    return self._run_alone(lambda scratch: native(program, slots, c_char_p(scratch)))
+                    return self._run_alone(program, given)
                 self._start()
 
         return run
 
-    def _run_alone(self, run: Callable[[int], int]) -> None:
+    def _run_alone(self, program: bytes, given: Sequence[Buffer]) -> None:
         """While another thread has the pool, all cores are busy anyway: there is nothing to wait for."""
         try:
             scratch = self._spare_scratches.pop()
         except IndexError:
             scratch = aligned_bytes(SCRATCH_BYTES)
-        run(scratch[0])
+        entry(self.jit, program, len(given), scratch[0])(given)
         self._spare_scratches.append(scratch)
