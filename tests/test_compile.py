@@ -334,6 +334,20 @@ def test_arguments_and_results_are_nests():
     assert f.traces == 2
 
 
+def test_what_is_left_in_two_places_is_one_object_at_each_call():
+    box = {"last": [aj.zeros(2)]}
+
+    @aj.compile
+    def f(x):
+        box["last"] = both = [x + 1]
+        return both, {"again": both}
+
+    results = [f(aj.full(2, float(i))) for i in range(3)]
+    assert f.traces == 1 and box["last"] is results[-1][0]
+    assert all(first is second["again"] for first, second in results)
+    assert [first[0].tolist() for first, _ in results] == [[1, 1], [2, 2], [3, 3]]
+
+
 def test_host_data_inside_is_made_anew_at_each_call():
     @aj.compile
     def f(x):

@@ -1,10 +1,10 @@
 """The compiler from end to end: lower, inline, fuse, schedule, plan memory, emit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from adjoin.backend import Program, Ref, Run, Step, Work
+from adjoin.backend import Program, Ref, Step, Work
 from adjoin.compiler.absorption import absorb
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.emit import emit, settle
@@ -16,11 +16,7 @@ from adjoin.compiler.schedule import schedule
 from adjoin.compiler.stages import Array, covers
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph, Node
-from adjoin.core.memory import allocate
-from adjoin.core.value import Spec, Storage, Value
-from adjoin.partial.linking import link
-
-Launch = Callable[[Sequence[Value]], Sequence[Value]]
+from adjoin.core.value import Spec, Value
 
 
 class Result(NamedTuple):
@@ -42,16 +38,6 @@ class Plan:
     """The bytes of each new slot."""
     arena: int
     results: tuple[Result, ...]
-
-    def values(self, inputs: Sequence[Value], new: Sequence[Storage]) -> list[Value]:
-        """The results of a run on `inputs` that was given the `new` slots."""
-        count = self.inputs
-        return [
-            Value(spec, new[slot - count], offset)
-            if slot >= count
-            else Value(spec, inputs[slot].source, inputs[slot].offset + offset)
-            for spec, slot, offset in self.results
-        ]
 
 
 def compile_graph(
@@ -157,45 +143,3 @@ def _steps(
             Step(work, tuple(ref(*place) for place in places), tuple(written), after, ", ".join(task.labels))
         )
     return tuple(steps)
-
-
-def launcher(plan: Plan) -> Launch:
-    """The function that runs a generic plan on values. This is the hot path of every eager op."""
-    if not plan.program.steps and not plan.fresh:
-        return _viewer(*plan.results[0]) if len(plan.results) == 1 else lambda values: plan.values(values, ())
-    device, sizes = plan.device, plan.program.sizes[plan.inputs :]
-    run = link(plan.device, plan.program, {}) if plan.program.steps else lambda buffers: None
-    if len(plan.results) == len(sizes) == len(plan.fresh) == 1:
-        return _maker(run, device, sizes[0], plan.results[0])
-    return lambda values: plan.values(values, run_with_new(run, device, values, sizes))
-
-
-def _viewer(spec: Spec, slot: int, offset: int) -> Launch:
-    return lambda values: (Value(spec, values[slot].source, values[slot].offset + offset),)
-
-
-def _maker(run: Run, device: Device, size: int, result: Result) -> Launch:
-    """Most ops have one new result and no arena. For them, this saves a fifth of a call's time."""
-    spec, _, offset = result
-
-    def launch(values: Sequence[Value]) -> Sequence[Value]:
-        buffers = []
-        for x in values:
-            buffers.append(x.buffer if x.offset else x.source.buffer)
-        buffers.append(buffer := allocate(device, size))
-        run(buffers)
-        return (Value(spec, Storage(buffer, size), offset),)
-
-    return launch
-
-
-def run_with_new(run: Run, device: Device, values: Sequence[Value], sizes: Sequence[int]) -> list[Storage]:
-    """Runs a program on `values` and on new slots of `sizes`, and gives those."""
-    buffers, new = [], []
-    for x in values:
-        buffers.append(x.buffer if x.offset else x.source.buffer)
-    for size in sizes:
-        buffers.append(buffer := allocate(device, size))
-        new.append(Storage(buffer, size))
-    run(buffers)
-    return new

@@ -2,7 +2,7 @@
 
 import builtins
 import importlib
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -36,12 +36,12 @@ class DType:
             importlib.import_module("ml_dtypes")
         return np.dtype(self.name)
 
-    @property
+    @cached_property
     def wide(self) -> "DType":
         """The type that arithmetic happens in: half precision is only a way to store float32."""
         return float32 if self.is_float and self.itemsize == 2 else self
 
-    @property
+    @cached_property
     def limits(self) -> tuple[Number, Number]:
         """The lowest and the highest value, infinities included."""
         if self.is_integer:
@@ -68,6 +68,7 @@ ALL = (bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, 
 _BY_NAME = {dtype.name: dtype for dtype in ALL}
 
 
+@cache  # NumPy takes microseconds to work out a name
 def from_numpy(dtype: np.dtype[Any]) -> DType:
     """adjoin's type for a NumPy dtype of either byte order."""
     if (found := _BY_NAME.get(dtype.name)) is None:
@@ -77,7 +78,7 @@ def from_numpy(dtype: np.dtype[Any]) -> DType:
 
 def converted(array: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """A host array as `dtype`. Floats become integers as on a device: they saturate, and NaN gives 0."""
-    if not (dtype.is_integer and (array.dtype.kind == "f" or array.dtype.name == bfloat16.name)):
+    if not (dtype.is_integer and (array.dtype.kind == "f" or array.dtype.type.__name__ == bfloat16.name)):
         return array.astype(dtype.numpy, copy=False)
     low, high = (np.array(limit, dtype.numpy) for limit in dtype.limits)
     array = np.nan_to_num(array.astype(np.float64))

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import adjoin as aj
 from adjoin.compiler.builder import Builder
-from adjoin.compiler.plan import Launch, compile_graph, launcher
+from adjoin.compiler.launch import Launch, launcher
+from adjoin.compiler.plan import compile_graph
 from adjoin.core import tape
 from adjoin.core.caches import BoundedCache
 from adjoin.core.device import Device, mixed_devices

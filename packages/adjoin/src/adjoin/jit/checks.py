@@ -35,6 +35,9 @@ class Checks:
         code = _code(fails, len(rows), len(rows[0]) if rows else 0).replace()
         self.holds: Callable[[], bool] = FunctionType(code, self._scope)
 
+    def __len__(self) -> int:
+        return len(self._rows)
+
     def __getitem__(self, number: int) -> Row:
         return self._rows[number]
 

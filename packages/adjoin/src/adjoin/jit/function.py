@@ -103,18 +103,18 @@ class Compiled(Generic[P, R]):
         roots: list[Any] = [self._function]
         tensors: Sequence[Any] = args
         form: object = None
-        if kwargs or not _TENSOR.issuperset(map(type, args)):
+        if kwargs or (args and not _TENSOR.issuperset(map(type, args))):
             structure, tensors = nest.flatten((args, kwargs))
             form = outline(structure, roots)
-        specs = tuple([tensor._value.spec.plain() for tensor in tensors])
-        origins = tuple([type(tensor._origin) for tensor in tensors])
-        marks: object = None
+        specs, origins, marks = [], [], None
         for tensor in tensors:
-            if tensor._is_state or tensor._alias_of or tensor.__dict__:
+            specs.append(tensor._value.spec.plain())
+            origins.append(type(tensor._origin))
+            if (tensor._is_state or tensor._alias_of or tensor.__dict__) and not marks:
                 marks = tuple([(type(t), t._is_state, t._is_read_only(), not t.__dict__) for t in tensors])
                 roots += [t for t in tensors if t.__dict__]  # their attributes are watched as any object's
-                break
-        key = form, modes.grad, modes.autocast, modes.tf32, modes.devices[-1:], specs, origins, marks
+        default = modes.devices[-1:]
+        key = form, modes.grad, modes.autocast, modes.tf32, default, tuple(specs), tuple(origins), marks
         with self._lock:
             for trace in self._by_key.get(key, ()):
                 if trace.surely_holds(roots, tensors):

@@ -84,6 +84,8 @@ class Guard:
                     self._absent.append((place.container, key))
         self._items = Checks("{0}[{1}] is not {2}", items)
         self._fields = Checks("getattr({0}, {1}) is not {2}", attributes)
+        in_order = self._items, self._fields, self._owners, self._sizes, self._lasts, self._kinds
+        self._tests = [checks.holds for checks in in_order if len(checks)]
 
     def _entries_for(self, place: Place) -> Checks:
         return self._fields if isinstance(place, Fields) else self._items
@@ -93,13 +95,12 @@ class Guard:
             if root is not expected:
                 return False
         try:
-            if not (self._items.holds() and self._fields.holds() and self._owners.holds()):
-                return False
+            for test in self._tests:
+                if not test():
+                    return False
         except (LookupError, AttributeError, ValueError, ReferenceError):  # it has been deleted
             return False
-        if not (self._sizes.holds() and self._lasts.holds() and self._kinds.holds()):
-            return False
-        if not all(map(is_, chain.from_iterable(self._ordered), self._keys)):
+        if self._keys and not all(map(is_, chain.from_iterable(self._ordered), self._keys)):
             return False
         for container, key in self._absent:
             if key in container:
@@ -139,10 +140,16 @@ class Guard:
             return all(self._is_like(*pair, successors) for pair in zip(old, new))
         return is_plain(old) and is_plain(new) and plain_token(old) == plain_token(new)
 
-    def aliases(self, arguments: Sequence[Tensor]) -> list[int]:
-        """Which arguments are the same tensor as an earlier one, or as one that the guard holds."""
+    def aliases(self, arguments: Sequence[Tensor]) -> list[int] | None:
+        """Which arguments, if any, are the same tensor as an earlier one or as one that the guard holds."""
         firsts: dict[Tensor, int] = {}
         numbers = self.numbers
+        for tensor in arguments:
+            if tensor in numbers or tensor in firsts:
+                break
+            firsts[tensor] = ~len(firsts)
+        else:
+            return None
         return [numbers.get(tensor, firsts.setdefault(tensor, ~i)) for i, tensor in enumerate(arguments)]
 
     def expect(self, place: Place, key: Any, value: Any) -> None:

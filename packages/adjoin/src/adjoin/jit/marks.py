@@ -22,6 +22,9 @@ class Marks:
                     f"{type(attributes[name]).__name__} in its attribute {name}; return that beside it"
                 )
 
+    def __bool__(self) -> bool:
+        return bool(self._buffers or self._views or self._detached or self._attributes)
+
     def apply(self, tensors: Sequence[Tensor]) -> None:
         for number in self._buffers:
             tensors[number]._is_state = True

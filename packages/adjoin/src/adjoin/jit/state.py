@@ -7,11 +7,13 @@ Memory that is shared with another library is never a home: it is copied in for 
 
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
+from typing import NamedTuple
 
 from adjoin.backend import Buffer, DType, Run
-from adjoin.compiler.plan import Plan, compile_graph, run_with_new
+from adjoin.compiler.launch import Launch, allocating
+from adjoin.compiler.plan import Plan, compile_graph
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph
 from adjoin.core.memory import allocate, spares
@@ -125,55 +127,86 @@ class SharedArena:
             user.linked = None
 
 
+class Input(NamedTuple):
+    """An input of a program that is not fixed state: a tensor's number, and how the program wants it."""
+
+    number: int
+    spec: Spec
+
+
 class Executable:
-    """A graph compiled for one device. Its inputs are state with homes, then inputs that move."""
+    """A graph compiled for one device. Its inputs are state and constants, with homes, then the moving."""
 
     def __init__(
-        self, graph: Graph, state: Sequence[Tensor], written: int, moving: Sequence[Spec], arena: SharedArena
+        self,
+        graph: Graph,
+        state: Mapping[int, Tensor],
+        written: int,
+        constants: Sequence[Tensor],
+        moving: Sequence[Input],
+        arena: SharedArena,
     ) -> None:
         """The graph's first `written` outputs are the new values of the first tensors of `state`."""
-        specs = [spec if spec.dense else spec.plain() for spec in (*[t._value.spec for t in state], *moving)]
-        self.moving_specs = specs[len(state) :]
-        self.plan: Plan = compile_graph(graph, specs, arena.device, range(written), generic=False)
+        fixed = [*state.values(), *constants]
+        specs = [_dense(tensor._value.spec) for tensor in fixed]
+        self._moving = [Input(number, _dense(spec)) for number, spec in moving]
+        all_specs = specs + [spec for _, spec in self._moving]
+        self.plan: Plan = compile_graph(graph, all_specs, arena.device, range(written), generic=False)
         taken: set[Home] = set()
-        self.homes = [Home.of(tensor, spec, taken) for tensor, spec in zip(state, specs)]
-        self._slots = [(home.buffer, specs[i], i < written) for i, home in enumerate(self.homes)]
-        self.views_inputs = any(result.slot < self.plan.inputs for result in self.plan.results)
+        self.homes = [Home.of(tensor, spec, taken) for tensor, spec in zip(fixed, specs)]
+        self._slots = [(n, self.homes[i].buffer, specs[i], i < written) for i, n in enumerate(state)]
+        self._constants = constants  # they are at home from the start, and nothing else knows them
+        self._views_inputs = any(result.slot < self.plan.inputs for result in self.plan.results)
         self.arena = arena
-        self.linked: tuple[Run, dict[int, Buffer]] | None = None
+        self.linked: tuple[Launch, dict[int, Buffer]] | None = None
         """The program, and the slots that it is tied to."""
 
-    def link(self) -> tuple[Run, dict[int, Buffer]]:
-        program, fixed = self.plan.program, {slot: home.buffer for slot, home in enumerate(self.homes)}
-        for size in self.plan.fresh:  # results that cannot exist are refused before anything is compiled
-            allocate(self.plan.device, size)
-        if self.plan.arena:
-            fixed[len(program.sizes) - 1] = self.arena.reserve(self.plan.arena)
+    def link(self) -> tuple[Launch, dict[int, Buffer]]:
+        plan, fixed = self.plan, {slot: home.buffer for slot, home in enumerate(self.homes)}
+        for size in plan.fresh:  # results that cannot exist are refused before anything is compiled
+            allocate(plan.device, size)
+        if plan.arena:
+            fixed[len(plan.program.sizes) - 1] = self.arena.reserve(plan.arena)
             self.arena.users.add(self)
-        run = link(self.plan.device, program, fixed) if program.steps else lambda _: None
-        linked = self.linked = run, fixed
+        run = link(plan.device, plan.program, fixed) if plan.program.steps else lambda _: None
+        linked = self.linked = allocating(plan, run, plan.fresh, len(self.homes)), fixed
         return linked
 
-    def _at_home(self, state: Sequence[Tensor]) -> bool:
-        """Whether `Home.admit` has nothing to do: its test, in one loop."""
-        references = sys.getrefcount
-        for tensor, (buffer, spec, written) in zip(state, self._slots):
-            if tensor._value.source.buffer is not buffer or tensor._value.spec is not spec:
-                return False
-            if written and references(tensor._value) + references(tensor._value.source) != 4:
-                return False
-        return True
-
-    def __call__(self, state: Sequence[Tensor], moving: Sequence[Value]) -> list[Value]:
-        run, fixed = self.linked or self.link()
+    def run(self, tensors: Sequence[Tensor]) -> Sequence[Value]:
+        """The results for these tensors, by number."""
+        launch, fixed = self.linked or self.link()
         if profile := modes.profile:
             run = partial(profile.run, self.plan.device, self.plan.program, fixed)
-        admitted = None
-        if not self._at_home(state):
-            slots = zip(self.homes, state, self._slots)
-            admitted = [home.admit(tensor, spec, written) for home, tensor, (_, spec, written) in slots]
-        moving = list(map(laid_out, moving, self.moving_specs))
-        new = run_with_new(run, self.plan.device, moving, self.plan.fresh)
-        if not self.views_inputs:
-            return self.plan.values((), new)
-        return list(map(_unshared, self.plan.values((admitted or [t._value for t in state]) + moving, new)))
+            launch = allocating(self.plan, run, self.plan.fresh, len(self.homes))
+        admitted, references = None, sys.getrefcount
+        for number, buffer, spec, written in self._slots:  # the test of `Home.admit`, without its calls
+            value = tensors[number]._value
+            is_away = value.source.buffer is not buffer or value.spec is not spec
+            if is_away or (written and references(value) + references(value.source) != 5):
+                del value
+                admitted = self._admit(tensors)
+                break
+        moving = []
+        for number, spec in self._moving:
+            value = tensors[number]._value
+            moving.append(value if value.spec is spec else _brought(value, spec))
+        if not self._views_inputs:
+            return launch(moving)
+        state = admitted or [tensors[number]._value for number, *_ in self._slots]
+        return list(map(_unshared, launch([*state, *[tensor._value for tensor in self._constants], *moving])))
+
+    def _admit(self, tensors: Sequence[Tensor]) -> list[Value]:
+        slots = zip(self.homes, self._slots)
+        return [home.admit(tensors[number], spec, written) for home, (number, _, spec, written) in slots]
+
+
+def _dense(spec: Spec) -> Spec:
+    return spec if spec.dense else spec.plain()
+
+
+def _brought(value: Value, spec: Spec) -> Value:
+    """`value` on the device of `spec`, and with its layout."""
+    if value.spec.device is not spec.device:
+        with untraced():
+            value = Tensor(value).to(spec.device)._value
+    return laid_out(value, spec)

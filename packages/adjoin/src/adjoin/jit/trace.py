@@ -9,14 +9,14 @@ from adjoin.core import nest, tape
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph, TraceError, extract
 from adjoin.core.interrupts import uninterrupted
-from adjoin.core.modes import untraced
 from adjoin.core.tensor import LEAF, Tensor
 from adjoin.core.value import Value
+from adjoin.jit.assembly import Assembly, Part
 from adjoin.jit.guard import Guard
 from adjoin.jit.marks import Marks
 from adjoin.jit.places import MISSING, Elements
 from adjoin.jit.snapshot import Snapshot, tensors_in
-from adjoin.jit.state import Executable, SharedArena
+from adjoin.jit.state import Executable, Input, SharedArena
 from adjoin.jit.tokens import content, is_plain, outline, tensor_token
 from adjoin.jit.tracer import Backward, CompiledEntry, StateTracer
 from adjoin.jit.watch import Watch
@@ -37,15 +37,7 @@ class _Write(NamedTuple):
 
     place: int
     key: Any
-    structure: nest.Structure
-
-
-class _Input(NamedTuple):
-    """An input of the program that is not fixed state."""
-
-    tensor: int
-    device: Device | None = None
-    """Where to move it first."""
+    value: Part
 
 
 class Trace:
@@ -67,20 +59,20 @@ class Trace:
         """The paths of Python data that the call changed: from what to what, if a replay can do the same."""
         self._objects: dict[int, Any] = {}
         """The outside objects that the call returns or stores, by their numbers in the snapshot."""
-        effects, replaced, escaped = self._find_writes(tracer, watch)
+        assembly = Assembly()
+        writes, replaced, escaped = self._find_writes(watch, assembly)
         for cache in watch.snapshot.caches:
             if made := list(filter(tracer.owns, tensors_in(cache.added()))):
                 self.data_changes[cache.path] = None
                 escaped += made
         reached = {*arguments, *self.snapshot.tensors}
-        self.sets_up = any(not tracer.owns(tensor) and tensor not in reached for tensor in effects)
+        self.sets_up = any(not tracer.owns(tensor) and tensor not in reached for tensor in assembly.tensors)
         """Whether it stores tensors made beside the trace, as an optimizer does after its model has moved.
 
         A replay would put those back, with the values that they have had since.
         """
         self.repeatable = None not in self.data_changes.values() and not self.sets_up
-        self.structure, tensors = nest.flatten(result, self._rebuild_result)
-        tensors += effects
+        returned, tensors = assembly.add(result, self._rebuild_result), assembly.tensors
 
         found = [*arguments, *self.snapshot.tensors]
         known = {tensor: i for i, tensor in reversed(list(enumerate(found)))}
@@ -101,11 +93,12 @@ class Trace:
         self._made = list(dict.fromkeys(tensor for tensor in tensors + escaped if tracer.owns(tensor)))
         """The tensors that the traced call made and gave away. The first run fills them in."""
         self.assigned = [known[tensor] for tensor in assigned]
-        self._has_effects = bool(written or assigned or self.writes)
+        self._has_effects = bool(written or assigned or writes)
         outputs = self._made + [tracer.resolve(tensor) for tensor in assigned]
         numbers = known | {tensor: len(found) + len(self.hidden) + i for i, tensor in enumerate(self._made)}
-        self.leaves = [numbers[tensor] for tensor in tensors]
-        self._marks = Marks(self._made if self.repeatable else [], numbers)
+        self._steps, self._result = assembly.steps(numbers), assembly.position(returned, numbers)
+        self.writes = [(place, key, assembly.position(value, numbers)) for place, key, value in writes]
+        self._marks = Marks(self._made if self.repeatable else [], numbers) or None
         self._first_writes = [(known[t], op) for t, op in tracer.first_writes.items() if t in known]
 
         self._find_origins(name, tracer, outputs, known)
@@ -116,20 +109,19 @@ class Trace:
         )
         self._compile(tracer, graph, written, comes_and_goes, known, arena_of)
 
-    def _find_writes(self, tracer: StateTracer, watch: Watch) -> tuple[list[Tensor], ...]:
-        """The tensors that each call writes, those that they replace, and those left in other places."""
+    def _find_writes(
+        self, watch: Watch, assembly: Assembly
+    ) -> tuple[list[_Write], list[Tensor], list[Tensor]]:
+        """What each call writes, the tensors that this replaces, and those left in other places."""
         numbers = {key: i for i, key in enumerate(self.snapshot.places)}
         keys = {place: key for key, place in watch.snapshot.places.items()}
-        self.writes: list[_Write] = []
-        effects, replaced, escaped = [], [], []
+        writes, replaced, escaped = [], [], []
         for place, values in watch.changes():
             resized = isinstance(place, Elements) and len(place.container) != len(place.before)
             for key, value in values.items():
                 fresh: list[Any] = []
-                new = nest.flatten(value, self._refer)
-                old = nest.flatten(place.before.get(key, MISSING))
                 is_key_plain = is_plain(key) or key in place.before
-                outline(new[0], fresh)
+                outline(nest.flatten(value, self._refer)[0], fresh)
                 if resized or not is_key_plain or any(item is not MISSING for item in fresh):
                     self.data_changes[place.path if resized or not is_key_plain else place.path_to(key)] = (
                         None
@@ -140,10 +132,9 @@ class Trace:
                     self.data_changes.setdefault(place.path, (len(place.before), len(place.read())))
                 elif (was := content(place.before[key])) != (now := content(value)):
                     self.data_changes[place.path_to(key)] = was, now
-                self.writes.append(_Write(numbers[keys[place]], key, new[0]))
-                effects += new[1]
-                replaced += old[1]
-        return effects, replaced, escaped
+                writes.append(_Write(numbers[keys[place]], key, assembly.add(value, self._refer)))
+                replaced += nest.flatten(place.before.get(key, MISSING))[1]
+        return writes, replaced, escaped
 
     def _refer(self, value: Any) -> nest.Branch | None:
         """For an object from outside, what gives that object again, or the one that has taken its place."""
@@ -188,6 +179,7 @@ class Trace:
             self.origins.append(origin)
         self.backward = Backward(tracer, live, name) if live else None
         self.gradient_leaves = [known[leaf] for leaf in self.backward.leaves] if self.backward else []
+        self._only_makes_values = not self.assigned and all(origin is None for origin in self.origins)
 
     def _compile(
         self,
@@ -205,13 +197,13 @@ class Trace:
             hoisted = set(map(id, moves))
             graph = extract([node for node in graph.nodes if id(node) not in hoisted], graph.outputs)
         moving = {
-            node.outputs[0]: _Input(known[sources[node.inputs[0]]], node.attrs["device"]) for node in moves
+            node.outputs[0]: Input(known[sources[node.inputs[0]]], node.outputs[0].spec) for node in moves
         }
         state = {tracer.outside[tensor].initial: tensor for tensor in written}
         for value in graph.inputs:
             if value in sources and value not in state:
                 if sources[value] in comes_and_goes:
-                    moving[value] = _Input(known[sources[value]])
+                    moving[value] = Input(known[sources[value]], sources[value]._value.spec)
                 else:
                     state[value] = sources[value]
         constants = {
@@ -226,17 +218,14 @@ class Trace:
                 f"a compiled function runs on one device, but this one uses {sorted(map(str, devices))}; "
                 "compile the part on each device separately"
             )
-        self.state = [known[tensor] for tensor in state.values()]
-        self.constants = list(constants.values())
-        self.moving = list(moving.values())
         self.executable = None
         if devices:
-            specs = [sources[value]._value.spec if value in sources else value.spec for value in moving]
             self.executable = Executable(
                 Graph(inputs, graph.nodes, graph.outputs),
-                [*state.values(), *self.constants],
+                {known[tensor]: tensor for tensor in state.values()},
                 len(written),
-                specs,
+                list(constants.values()),
+                list(moving.values()),
                 arena_of(devices.pop()),
             )
             self.executable.link()
@@ -244,7 +233,8 @@ class Trace:
     @uninterrupted
     def start(self, roots: Mapping[str, Any], arguments: Sequence[Tensor]) -> None:
         """The first run, which gives the tensors of the traced call their data."""
-        tensors = self._run(arguments, self._made)
+        tensors = [*arguments, *self.guard.tensors]
+        self._hand_out(self.executable.run(tensors) if self.executable else (), tensors, self._made)
         self._made, self.has_run = [], True
         if not (self.repeatable and self.writes):
             return
@@ -277,15 +267,10 @@ class Trace:
         self._objects.update(entry for entry in snapshot.seen.values() if entry[0] in self._objects)
         return None if self.guard.aliases(arguments) == self.aliases else "which tensors are the same object"
 
-    def _run(self, arguments: Sequence[Tensor], made: Sequence[Tensor] | None = None) -> list[Tensor]:
-        """Runs the program. Gives all tensors by number; the new ones are `made`, if that is given."""
-        tensors = [*arguments, *self.guard.tensors]
-        values: list[Value] = []
-        if self.executable:
-            moving = [
-                _moved(tensors[i], device) if device else tensors[i]._value for i, device in self.moving
-            ]
-            values = self.executable([tensors[i] for i in self.state] + self.constants, moving)
+    def _hand_out(
+        self, values: Sequence[Value], tensors: list[Tensor], made: Sequence[Tensor] | None = None
+    ) -> None:
+        """Gives a run's `values` to tensors, with their history. The new ones, or `made`, join `tensors`."""
         count = len(self.origins)
         entry = None
         if self.backward:
@@ -297,7 +282,6 @@ class Trace:
                 origin = tape.dead_end(origin)
             tensor._value, tensor._origin = value, (entry, origin) if type(origin) is int else origin
         tensors += new
-        return tensors
 
     def _check_writes(self, tensors: Sequence[Tensor]) -> None:
         """A tensor that is written may be a view now, though it was none in the traced call."""
@@ -311,25 +295,27 @@ class Trace:
 
     def _replay(self, arguments: Sequence[Tensor]) -> Any:
         guard = self.guard
+        objects: list[Any] = [*arguments, *guard.tensors]
         if self._first_writes:
-            self._check_writes([*arguments, *guard.tensors])
-        tensors = self._run(arguments)
-        self._marks.apply(tensors)
-        leaves = map(tensors.__getitem__, self.leaves)
-        result = nest.unflatten(self.structure, leaves)
-        for number, key, structure in self.writes:
-            place, value = guard.places[number], nest.unflatten(structure, leaves)
-            place.write(key, value)
+            self._check_writes(objects)
+        values = self.executable.run(objects) if self.executable else ()
+        if self._only_makes_values:
+            for value in values:
+                objects.append(Tensor(value))
+        else:
+            self._hand_out(values, objects)
+        if self._marks is not None:
+            self._marks.apply(objects)
+        for join, extra, parts in self._steps:
+            objects.append(join(extra, list(map(objects.__getitem__, parts))))
+        for number, key, position in self.writes:
+            place = guard.places[number]
+            place.write(key, objects[position])
             if self._substitutions is not None:
-                guard.expect(place, key, value)
+                guard.expect(place, key, objects[position])
         for old, new in self._substitutions or ():
-            guard.substitute(old, tensors[new])
-        return result
+            guard.substitute(old, objects[new])
+        return objects[self._result]
 
 
 _replay_whole = uninterrupted(Trace._replay)
-
-
-def _moved(tensor: Tensor, device: Device) -> Value:
-    with untraced():
-        return tensor.to(device)._value

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 import adjoin as aj
 from adjoin.compiler.builder import Builder
-from adjoin.compiler.plan import Launch
+from adjoin.compiler.launch import Launch
 from adjoin.core import dtypes
 from adjoin.core.device import Device, DeviceError
 from adjoin.core.device import device as find_device

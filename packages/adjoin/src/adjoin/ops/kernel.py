@@ -15,6 +15,8 @@ from adjoin.core.tensor import Tensor
 from adjoin.ops.formula import Formula, Rule, argument, pointwise, with_rule
 from adjoin.ops.scalar import Scalar, context, explore, result_type, to_expr
 
+_NUMBERS = frozenset({bool, int, float})
+
 
 class Traced(NamedTuple):
     attrs: Attrs
@@ -59,7 +61,8 @@ class Elementwise:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if kwargs:
             args = self._positional(args, kwargs)
-        tensors, key = [], list[Hashable]()
+        tensors = []
+        key: list[Hashable] = []
         for arg in args:
             if isinstance(arg, Tensor):
                 tensors.append(arg)
@@ -67,7 +70,7 @@ class Elementwise:
             elif isinstance(arg, Scalar):
                 return self._on_scalars(args)
             else:
-                key.append(number_key(self._plain(arg)))
+                key.append(number_key(arg if type(arg) in _NUMBERS else self._plain(arg)))
         if not tensors:
             if context.decided is None:
                 raise TypeError(
