@@ -12,6 +12,7 @@ from adjoin.core import dtypes
 from adjoin.core.device import device as find_device
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape
 from adjoin.ops import elementwise as E
@@ -129,6 +130,7 @@ def randint(
     return draw(_randint, where, start, stop, shape=shape, dtype=dtype)
 
 
+@streamlined
 def bernoulli(p: float | Tensor, shape: Sizes | None = None, *, device: Where = None) -> Tensor:
     """Booleans that are true with probability `p`. The shape is that of `p` by default."""
     if isinstance(p, int | float | np.generic):

@@ -7,8 +7,8 @@ from typing import Any
 
 from adjoin.core import nest
 from adjoin.core.modes import using
+from adjoin.core.outside import StateTracer
 from adjoin.core.value import Shape
-from adjoin.jit.tracer import StateTracer
 from adjoin.jit.watch import Watch
 from adjoin.nn.module import Module
 from adjoin.nn.parameter import Parameter

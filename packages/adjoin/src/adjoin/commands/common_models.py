@@ -34,7 +34,8 @@ def _train(model: nn.Module, x: aj.Tensor) -> None:
     for precision in [None, aj.bfloat16] if aj.bfloat16 in x.device.backend.dtypes else [None]:
         with aj.autocast(precision):
             with aj.no_grad():
-                labels = aj.zeros(len(model.eval()(x)), dtype=aj.int64)
+                labels = aj.zeros(len(logits := model.eval()(x)), dtype=aj.int64)
+                F.cross_entropy(logits, labels)
             loss = F.cross_entropy(model.train()(x), labels)
         gradients = loss.backward()
     optim.SGD(parameters, lr=0.1).step(gradients)

@@ -30,6 +30,7 @@ def run() -> None:
 
 
 def _with_gradients(function: Callable[..., Any], *tensors: aj.Tensor, **options: Any) -> None:
+    function(*tensors, **options)  # without them, it may be another program
     result = function(*[aj.asarray(x, requires_grad=True) for x in tensors], **options)
     if result.requires_grad:
         result.backward(aj.ones(result.shape))

@@ -2,6 +2,7 @@
 
 import builtins
 import importlib
+from collections.abc import Hashable
 from functools import cache, cached_property
 from typing import Any, Literal
 
@@ -98,6 +99,11 @@ def of_number(number: Number) -> DType:
     if isinstance(number, builtins.bool):
         return bool
     return int64 if isinstance(number, int) else float32
+
+
+def number_key(value: Any) -> Hashable:
+    """Equality would confuse 1 with 1.0 and 0.0 with -0.0, and never find a NaN."""
+    return (value, value.__class__) if value and value == value else repr(value)
 
 
 def promote(a: DType, b: DType) -> DType:

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from adjoin.core import dtypes
@@ -106,9 +106,9 @@ def untraced() -> Scope:
     return Scope({"tracer": None, "grad": False, "autocast": None}, watched=False)
 
 
-def unwatched() -> Scope:
+def unwatched() -> AbstractContextManager[None]:
     """A block of core's own work, spared the hook through which `aj.compile` watches every call."""
-    return Scope({}, watched=False)
+    return Scope({}, watched=False) if is_tracing() else nullcontext()
 
 
 def no_grad() -> Scope:

@@ -104,15 +104,18 @@ class Op:
         The targets are overwritten where they are if nothing else can see their memory.
         """
         tensors = [*targets, *others]
-        recorded = modes.grad and self.differentiable and any(t._origin is not None for t in tensors)
-        # A target that is also read as another operand, as in `x[::-1] = x`, sees its own memory.
-        apart = len({*map(id, tensors)}) == len(targets) + len({*map(id, others)})
-        runs_unseen = modes.tracer is None and not recorded and not modes.detect_nan
-        if runs_unseen and apart and all(map(Tensor._owns_memory, targets)):
-            values = [tensor._value for tensor in tensors]
-            key = (self, len(targets), *attrs.items(), *[value.spec for value in values])
-            launch, _ = _launches.get(key) or _launches.store(key, self._prepare(values, attrs, len(targets)))
-            return [Tensor(value) for value in launch(values)]
+        if modes.tracer is None and not modes.detect_nan and all(map(Tensor._owns_memory, targets)):
+            values, parts, recorded = [], [self, len(targets), *attrs.items()], False
+            for tensor in tensors:
+                values.append(value := tensor._value)
+                parts.append(value.spec)
+                recorded = recorded or tensor._origin is not None
+            # A target that is also read as another operand, as in `x[::-1] = x`, sees its own memory.
+            apart = len({*tensors}) == len(targets) + len({*others})
+            if apart and not (recorded and modes.grad and self.differentiable):
+                key = tuple(parts)
+                found = _launches.get(key) or _launches.store(key, self._prepare(values, attrs, len(targets)))
+                return list(map(Tensor, found[0](values)))
         results = self.apply(tensors, attrs)
         for target, result in zip(targets, results):
             target._become(result)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -180,6 +181,9 @@ class Value:
         )
 
 
+_plain_spec = lru_cache(256)(Spec)  # making one takes longer than copying a small array
+
+
 def upload(data: NDArray[Any], dtype: DType, device: Device) -> Value:
     """A copy of `data` on `device`."""
     device.require("asarray", dtype)
@@ -187,8 +191,8 @@ def upload(data: NDArray[Any], dtype: DType, device: Device) -> Value:
     with unwatched():
         buffer = allocate(device, data.nbytes)
         if data.size:
-            device.backend.upload(buffer, data.reshape(-1).view(np.uint8))
-    return Value(Spec(data.shape, dtype, device), Storage(buffer, data.nbytes))
+            device.backend.upload(buffer, data.ravel().view(np.uint8))
+    return Value(_plain_spec(data.shape, dtype, device), Storage(buffer, data.nbytes))
 
 
 def download(value: Value) -> NDArray[Any]:

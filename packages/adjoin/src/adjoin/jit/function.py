@@ -14,13 +14,13 @@ from adjoin.core import nest
 from adjoin.core.device import Device
 from adjoin.core.graph import TraceError
 from adjoin.core.modes import modes, using
+from adjoin.core.outside import StateTracer
 from adjoin.core.tensor import Tensor
 from adjoin.jit.explain import explain
 from adjoin.jit.snapshot import Snapshot
 from adjoin.jit.state import SharedArena
 from adjoin.jit.tokens import outline
 from adjoin.jit.trace import Trace
-from adjoin.jit.tracer import StateTracer
 from adjoin.jit.watch import Watch, last_name
 
 P = ParamSpec("P")

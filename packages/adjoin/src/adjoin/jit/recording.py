@@ -9,11 +9,11 @@ from adjoin.core import nest
 from adjoin.core.graph import Attrs, Node
 from adjoin.core.modes import using
 from adjoin.core.op import Op
+from adjoin.core.outside import StateTracer
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Spec, Value
 from adjoin.jit.code import is_library
 from adjoin.jit.snapshot import tensors_in
-from adjoin.jit.tracer import StateTracer
 from adjoin.jit.watch import Watch
 
 

@@ -9,16 +9,17 @@ from adjoin.core import nest, tape
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph, TraceError, extract
 from adjoin.core.interrupts import uninterrupted
+from adjoin.core.outside import StateTracer
 from adjoin.core.tensor import LEAF, Tensor
 from adjoin.core.value import Value
 from adjoin.jit.assembly import Assembly, Part
+from adjoin.jit.backward import Backward, CompiledEntry
 from adjoin.jit.guard import Guard
 from adjoin.jit.marks import Marks
 from adjoin.jit.places import MISSING, Elements
 from adjoin.jit.snapshot import Snapshot, tensors_in
 from adjoin.jit.state import Executable, Input, SharedArena
 from adjoin.jit.tokens import content, is_plain, outline, tensor_token
-from adjoin.jit.tracer import Backward, CompiledEntry, StateTracer
 from adjoin.jit.watch import Watch
 from adjoin.ops.assignment import refuse_misdirected_write
 from adjoin.ops.host import transfer

@@ -7,6 +7,7 @@ from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 from adjoin.core.modes import modes
 from adjoin.core.op import Composite
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.ops.creation import as_number
 from adjoin.ops.elementwise import erf, exp, log, maximum, real, sigmoid, to_dtype, where, widened
@@ -71,6 +72,7 @@ def _(g: Tensor, out: Tensor, x: Tensor, axis: int, dtype: DType) -> Tensor:
     return to_dtype(p * (g - total(g * p, (axis,))), x.dtype)
 
 
+@streamlined
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     """`exp(x)` scaled to sum to 1 along `axis`. A line that is all `-inf` gives zeros."""
     return _softmax(x, dtype=statistic_type("softmax", x), axis=as_axis("softmax", axis, x.ndim))
@@ -87,6 +89,7 @@ def _(g: Tensor, out: Tensor, x: Tensor, axis: int, dtype: DType) -> Tensor:
     return to_dtype(widened(g) - exp(widened(out)) * total(widened(g), (axis,)), x.dtype)
 
 
+@streamlined
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
     """The logarithm of `softmax`, accurate for very small probabilities too."""
     return _log_softmax(x, dtype=statistic_type("log_softmax", x), axis=as_axis("log_softmax", axis, x.ndim))

@@ -11,16 +11,16 @@ import adjoin as aj
 from adjoin.compiler.builder import Builder, within
 from adjoin.compiler.stages import Region
 from adjoin.core import dtypes
+from adjoin.core.dtypes import number_key
 from adjoin.core.modes import modes
 from adjoin.core.op import Composite, Primitive
 from adjoin.core.tensor import LEAF, Tensor, require_tensors
 from adjoin.core.value import Shape, Value
-from adjoin.ops.creation import zeros_like
+from adjoin.ops.creation import full, zeros_like
 from adjoin.ops.elementwise import to_dtype, where
 from adjoin.ops.gather import scatter
 from adjoin.ops.host import asarray
 from adjoin.ops.indexing import Selection, parse
-from adjoin.ops.kernel import number_key
 from adjoin.ops.views import broadcast_to, duplicate, flip, getitem, identity, moveaxis
 
 _KINDS = {"bool": 0, "int": 1, "uint": 1, "float": 2}
@@ -129,6 +129,13 @@ def _assignment(x: Tensor, value: Tensor, *indices: Tensor, selection: Selection
     return _put(x, piece.reshape(selection.sizes), region=selection.region)
 
 
+@Composite
+def _masked_assignment(x: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    value = _fitted(to_dtype(value, x.dtype), x.shape[mask.ndim :])
+    chosen = where(mask.reshape(mask.shape + (1,) * (x.ndim - mask.ndim)), value, x)
+    return _put(x, chosen, region=((0, 1),) * x.ndim)
+
+
 def _scattered(x: Tensor, value: Tensor, indices: tuple[Tensor, ...], selection: Selection) -> Tensor:
     """The selected region with `value` written at `indices`."""
     places = selection.normalized(indices)
@@ -145,19 +152,18 @@ def _scattered(x: Tensor, value: Tensor, indices: tuple[Tensor, ...], selection:
 
 def set_item(x: Tensor, key: Any, value: Any) -> None:
     _check_writable(x, "assignment")
-    if not isinstance(value, Tensor):
-        make = (
-            aj.full if isinstance(value, int | float) else lambda _, data, **options: asarray(data, **options)
-        )
-        value = make((), value, dtype=x.dtype, device=x.device)
+    if isinstance(value, int | float):
+        value = full((), value, dtype=x.dtype, device=x.device)
+    elif not isinstance(value, Tensor):
+        value = asarray(value, dtype=x.dtype, device=x.device)
     require_tensors("assignment", x, value, *[key] * isinstance(key, Tensor))
     if value._value.is_shared:  # `x` might otherwise come to share it too
         value = duplicate(value)
     is_mask = isinstance(key, Tensor) and key.dtype is dtypes.bool and key.shape == x.shape[: key.ndim]
     if is_mask and value.ndim <= x.ndim - key.ndim:
         # The same value for every selected place: no need to read the mask, so this compiles.
-        mask = key.reshape(key.shape + (1,) * (x.ndim - key.ndim))
-        key, value = ..., where(mask, _fitted(to_dtype(value, x.dtype), x.shape[key.ndim :]), x)
+        _masked_assignment.update([x], value, key)
+        return
     selection, indices = parse(x, key)
     if indices:
         _check_fit(value.shape, selection.result_shape(indices))

@@ -4,6 +4,7 @@ import math
 
 from adjoin.core import dtypes
 from adjoin.core.op import Product
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.ops.activations import dropout, probabilities
 from adjoin.ops.creation import as_number, diagonals
@@ -79,6 +80,7 @@ def _for_each_query_head(op: str, q: Tensor, x: Tensor) -> Tensor:
     return repeated.reshape(*batch, q.shape[-3], length, size)
 
 
+@streamlined
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

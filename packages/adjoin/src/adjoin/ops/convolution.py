@@ -5,6 +5,7 @@ from typing import Any
 
 from adjoin.compiler.builder import UNROLLED
 from adjoin.core.op import Product, Shortcut
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor
 from adjoin.ops.elementwise import to_dtype, widened
 from adjoin.ops.joining import pad
@@ -162,6 +163,7 @@ def _convolve(
     return _conv_layer(*product_operands(op, operands), op=_conv2d, rank=rank, **settings)
 
 
+@streamlined
 def conv2d(
     x: Tensor,
     weight: Tensor,
@@ -178,6 +180,7 @@ def conv2d(
     return _convolve(2, x, weight, bias, stride, padding, dilation, groups)
 
 
+@streamlined
 def conv1d(
     x: Tensor,
     weight: Tensor,
@@ -231,6 +234,7 @@ def _convolve_transposed(
     return _conv_layer(*product_operands(op, operands), op=_conv2d_input_grad, rank=rank, **settings)
 
 
+@streamlined
 def conv_transpose2d(
     x: Tensor,
     weight: Tensor,
@@ -248,6 +252,7 @@ def conv_transpose2d(
     return _convolve_transposed(2, x, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
+@streamlined
 def conv_transpose1d(
     x: Tensor,
     weight: Tensor,

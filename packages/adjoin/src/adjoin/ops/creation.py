@@ -13,12 +13,12 @@ from adjoin.core import dtypes
 from adjoin.core.caches import BoundedCache
 from adjoin.core.device import Device
 from adjoin.core.device import device as find_device
-from adjoin.core.dtypes import DType, Number
+from adjoin.core.dtypes import DType, Number, number_key
 from adjoin.core.op import Composite, Primitive, Shortcut
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape, Value
 from adjoin.ops.elementwise import common_type, to_dtype, where
-from adjoin.ops.kernel import number_key
 from adjoin.ops.shapes import as_shape, integers
 
 Sizes = int | Sequence[int]
@@ -64,6 +64,7 @@ def ones(shape: Sizes, *, dtype: DType | None = None, device: Where = None) -> T
     return full(as_shape("ones", shape), 1.0, dtype=dtype, device=device)
 
 
+@streamlined
 def full_like(
     x: Tensor, /, fill_value: Number, *, dtype: DType | None = None, device: Where = None
 ) -> Tensor:
@@ -72,12 +73,14 @@ def full_like(
     return full(x.shape, fill_value, dtype=dtype or x.dtype, device=device or x.device)
 
 
+@streamlined
 def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: Where = None) -> Tensor:
     """Zeros with the shape, dtype and device of `x`."""
     require_tensors("zeros_like", x)
     return full_like(x, 0, dtype=dtype, device=device)
 
 
+@streamlined
 def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: Where = None) -> Tensor:
     """Ones with the shape, dtype and device of `x`."""
     require_tensors("ones_like", x)
@@ -89,6 +92,7 @@ def empty(shape: Sizes, *, dtype: DType | None = None, device: Where = None) -> 
     return zeros(as_shape("empty", shape), dtype=dtype, device=device)
 
 
+@streamlined
 def empty_like(x: Tensor, /, *, dtype: DType | None = None, device: Where = None) -> Tensor:
     """`empty` with the shape, dtype and device of `x`."""
     require_tensors("empty_like", x)
@@ -204,11 +208,13 @@ def _checked_triangle(op: str, x: Tensor, k: int) -> Tensor:
     return _triangle(x, k=integers(op, [k])[0], lower=op == "tril")
 
 
+@streamlined
 def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
     """`x` with zeros above diagonal `k`."""
     return _checked_triangle("tril", x, k)
 
 
+@streamlined
 def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
     """`x` with zeros below diagonal `k`."""
     return _checked_triangle("triu", x, k)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from adjoin.core import dtypes
 from adjoin.core.op import Composite
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape
 from adjoin.ops.elementwise import common_type, to_dtype, widened
@@ -129,6 +130,7 @@ def _require_numbers(op: str, *tensors: Tensor) -> None:
         raise TypeError(f"{op}: the operands are bool; convert with astype")
 
 
+@streamlined
 def einsum(equation: str, /, *operands: Tensor) -> Tensor:
     """The sum of products that `equation` spells, as in NumPy: `"bij,bjk->bik"` is a batched `matmul`.
 
@@ -147,6 +149,7 @@ def einsum(equation: str, /, *operands: Tensor) -> Tensor:
     return _contracted([_simplified(term, sizes) for term in terms], output, sizes)
 
 
+@streamlined
 def tensordot(a: Tensor, b: Tensor, /, *, axes: int | Sequence[Sequence[int]] = 2) -> Tensor:
     """The sum of products over the last `axes` axes of `a` and the first of `b`, or two lists of axes."""
     _require_numbers("tensordot", a, b)

@@ -6,6 +6,7 @@ from typing import Any
 from adjoin.backend import Expr
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.ops import elementwise as E
 from adjoin.ops.creation import as_number, as_operands, zeros_like
@@ -43,6 +44,7 @@ def _nextafter(x: Any, y: Any, eps: float, normal: float, largest: float) -> Any
 _nextafter.derivative(lambda t, out, *args: (t, None, None, None, None))
 
 
+@streamlined
 def nextafter(x: Tensor | float, y: Tensor | float, /) -> Tensor:
     """The number next to `x` in the direction of `y`. The gradient goes to `x`."""
     x, y = as_operands("nextafter", x, y)
@@ -57,6 +59,7 @@ def _nan_to_num(x: Any, nan: float, posinf: float, neginf: float) -> Any:
     return E.where(E.isnan(x), nan, E.where(x == math.inf, posinf, E.where(x == -math.inf, neginf, x)))
 
 
+@streamlined
 def nan_to_num(
     x: Tensor, /, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Tensor:
@@ -86,6 +89,7 @@ def conj(x: Tensor, /) -> Tensor:
     return x.copy()
 
 
+@streamlined
 def imag(x: Tensor, /) -> Tensor:
     """Zeros, since adjoin has no complex dtypes."""
     require_tensors("imag", x)

@@ -10,6 +10,7 @@ from adjoin.compiler.stages import Position, Read
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite, Primitive
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape, Value
 from adjoin.ops.bounds import as_int64, check_indices
@@ -86,6 +87,7 @@ def _take(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return gather(x, index, batch=axis)
 
 
+@streamlined
 def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
     """The slices of `x` at `indices` along `axis`. With no axis, `x` is flattened first."""
     require_tensors("take", x, indices)
@@ -103,6 +105,7 @@ def _take_along_axis(x: Tensor, indices: Tensor, *, axis: int, others: Shape) ->
     return moveaxis(gather(rows, index, batch=len(others)), -1, axis)
 
 
+@streamlined
 def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     """From each line of `x` along `axis`, the elements at that line's `indices`."""
     require_tensors("take_along_axis", x, indices)
@@ -122,6 +125,7 @@ def _scatter_add(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Te
     return to_dtype(moveaxis(scatter(rows, terms, [index], x.ndim - 1, accumulate=True), -1, axis), x.dtype)
 
 
+@streamlined
 def scatter_add(x: Tensor, indices: Tensor, values: Tensor | float, /, *, axis: int = -1) -> Tensor:
     """`x` with `values` added at `indices` along `axis`: the reverse of `take_along_axis`.
 
@@ -147,6 +151,7 @@ def _one_hot(indices: Tensor, *, classes: int, dtype: DType) -> Tensor:
     return to_dtype(as_int64(indices)[..., None] == iota(size=classes, device=indices.device), dtype)
 
 
+@streamlined
 def one_hot(indices: Tensor, /, num_classes: int, *, dtype: DType = dtypes.int64) -> Tensor:
     """A new last axis of `num_classes` zeros, with a one at each of `indices`, which may not be negative."""
     require_tensors("one_hot", indices)
@@ -157,6 +162,7 @@ def one_hot(indices: Tensor, /, num_classes: int, *, dtype: DType = dtypes.int64
     return _one_hot(indices, classes=classes, dtype=dtype)
 
 
+@streamlined
 def dynamic_slice(x: Tensor, start: Tensor | int, size: int, /, *, axis: int = 0) -> Tensor:
     """`size` elements from `start` on. A 0-d tensor as `start` can move without a new trace."""
     require_tensors("dynamic_slice", x, *[start] * isinstance(start, Tensor))
@@ -177,6 +183,7 @@ def _embedding(weight: Tensor, indices: Tensor, *, padding_idx: int | None) -> T
     return rows if padding_idx is None else where((index == padding_idx)[..., None], rows.detach(), rows)
 
 
+@streamlined
 def embedding(indices: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
     """The rows of `weight` at `indices`, which may not be negative. Row `padding_idx` gets no gradient."""
     require_tensors("embedding", indices, weight)

@@ -14,6 +14,7 @@ from adjoin.core import dtypes
 from adjoin.core.caches import BoundedCache
 from adjoin.core.modes import modes
 from adjoin.core.op import Composite
+from adjoin.core.streamlining import KEYS, streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape
 from adjoin.ops.bounds import check_indices
@@ -57,6 +58,7 @@ class Selection(NamedTuple):
         ]
 
 
+KEYS.add(Selection)
 _BOUNDS = frozenset({int, type(None)})
 _selections: BoundedCache[Selection] = BoundedCache(4096)
 """For keys of plain integers, slices and index tensors: parsing takes longer than most selections."""
@@ -205,12 +207,15 @@ def _masked(x: Tensor, places: Tensor, *, rank: int) -> Tensor:
     return gather(x.reshape(math.prod(x.shape[:rank]), *x.shape[rank:]), places)
 
 
+@streamlined
+def _checked_index(x: Tensor, selection: Selection, *indices: Tensor) -> Tensor:
+    selection.check(indices)
+    return _index(x, *indices, selection=selection)
+
+
 def get_item(x: Tensor, key: Any) -> Tensor:
     if isinstance(key, Tensor) and key.dtype is dtypes.bool and key.shape == x.shape[: key.ndim]:
         require_tensors("index", x, key)
         return _masked(x, _flat_places(key), rank=key.ndim)
     selection, indices = parse(x, key)
-    if not indices:
-        return selection.sliced(x)
-    selection.check(indices)
-    return _index(x, *indices, selection=selection)
+    return _checked_index(x, selection, *indices) if indices else selection.sliced(x)

@@ -10,6 +10,7 @@ import numpy as np
 from adjoin.backend import Expr, cast
 from adjoin.core import dtypes
 from adjoin.core.caches import BoundedCache
+from adjoin.core.dtypes import number_key
 from adjoin.core.graph import Attrs
 from adjoin.core.tensor import Tensor
 from adjoin.ops.formula import Formula, Rule, argument, pointwise, with_rule
@@ -21,11 +22,6 @@ _NUMBERS = frozenset({bool, int, float})
 class Traced(NamedTuple):
     attrs: Attrs
     several: bool
-
-
-def number_key(value: Any) -> Hashable:
-    # Equality would confuse 1 with 1.0 and 0.0 with -0.0, and never find a NaN.
-    return (value, value.__class__) if value and value == value else repr(value)
 
 
 class Elementwise:

@@ -6,6 +6,7 @@ from typing import Any
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.ops.activations import log_softmax, statistic_type
 from adjoin.ops.bounds import as_int64, check_indices
@@ -146,6 +147,7 @@ def _class_operands(
     return [rows, target] if weight is None else [rows, target, weight]
 
 
+@streamlined
 def cross_entropy(
     logits: Tensor,
     labels: Tensor,
@@ -197,6 +199,7 @@ def _at_labels(x: Tensor, labels: Tensor) -> Tensor:
 _at_labels.gradient(lambda g, out, x, labels: where(_is_label(x, labels), g[..., None], 0))
 
 
+@streamlined
 def nll_loss(
     log_probabilities: Tensor,
     labels: Tensor,

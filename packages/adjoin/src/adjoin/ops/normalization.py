@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from adjoin.core.modes import no_grad
 from adjoin.core.op import Composite
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape
 from adjoin.ops.activations import statistic_type
@@ -91,6 +92,7 @@ def _last_axes(op: str, x: Tensor, normalized_shape: int | Sequence[int]) -> tup
     return shape, tuple(range(x.ndim - len(shape), x.ndim))
 
 
+@streamlined
 def layer_norm(
     x: Tensor,
     normalized_shape: int | Sequence[int],
@@ -109,6 +111,7 @@ def _rms_norm(x: Tensor, *weight: Tensor, axes: AxisTuple, eps: float) -> Tensor
     return to_dtype(y * weight[0] if weight else y, x.dtype)
 
 
+@streamlined
 def rms_norm(
     x: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
@@ -171,6 +174,7 @@ def batch_norm(
     return y
 
 
+@streamlined
 def group_norm(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:

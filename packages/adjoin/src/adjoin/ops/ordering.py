@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.ops.creation import diagonals, iota
 from adjoin.ops.elementwise import isnan, to_dtype, where
@@ -110,6 +111,7 @@ def _topk(x: Tensor, *, k: int, axis: int, largest: bool) -> Tensor:
     return moveaxis(_sorted_places(moveaxis(x.detach(), axis, -1), descending=largest, count=k), -1, axis)
 
 
+@streamlined
 def topk(x: Tensor, k: int, /, *, axis: int = -1, largest: bool = True) -> TopK:
     """The `values` and `indices` of the `k` largest or smallest elements along `axis`, in sorted order."""
     require_tensors("topk", x)
@@ -203,6 +205,7 @@ def cumulative_prod(
     return _running(_cumulative_prod, x, axis, dtype, include_initial)
 
 
+@streamlined
 def diff(
     x: Tensor, /, *, axis: int = -1, n: int = 1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:

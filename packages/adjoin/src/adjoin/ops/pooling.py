@@ -4,6 +4,7 @@ import math
 
 from adjoin.core import dtypes
 from adjoin.core.op import Composite
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor
 from adjoin.ops.activations import statistic_type
 from adjoin.ops.creation import iota, ones
@@ -103,6 +104,7 @@ def _extreme(
     return y if kind == "max" else -y
 
 
+@streamlined
 def max_pool2d(
     x: Tensor,
     kernel_size: Setting,
@@ -118,6 +120,7 @@ def max_pool2d(
     return _extreme("max", 2, x, kernel_size, stride, padding, ceil_mode)
 
 
+@streamlined
 def max_pool1d(
     x: Tensor,
     kernel_size: Setting,
@@ -130,6 +133,7 @@ def max_pool1d(
     return _extreme("max", 1, x, kernel_size, stride, padding, ceil_mode)
 
 
+@streamlined
 def min_pool2d(
     x: Tensor,
     kernel_size: Setting,
@@ -142,6 +146,7 @@ def min_pool2d(
     return _extreme("min", 2, x, kernel_size, stride, padding, ceil_mode)
 
 
+@streamlined
 def min_pool1d(
     x: Tensor,
     kernel_size: Setting,
@@ -190,6 +195,7 @@ def _average(
     return like_input(y, x, rank)
 
 
+@streamlined
 def avg_pool2d(
     x: Tensor,
     kernel_size: Setting,
@@ -205,6 +211,7 @@ def avg_pool2d(
     return _average(2, x, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
+@streamlined
 def avg_pool1d(
     x: Tensor,
     kernel_size: Setting,
@@ -256,21 +263,25 @@ def _adaptive(kind: str, rank: int, x: Tensor, output_size: Setting) -> Tensor:
     return like_input(pool(as_images(x, rank), size=size), x, rank)
 
 
+@streamlined
 def adaptive_avg_pool2d(x: Tensor, output_size: Setting) -> Tensor:
     """The means over a grid of `output_size` cells laid on each image of `x (N, C, H, W)`."""
     return _adaptive("avg", 2, x, output_size)
 
 
+@streamlined
 def adaptive_avg_pool1d(x: Tensor, output_size: Setting) -> Tensor:
     """As `adaptive_avg_pool2d`, for `x (N, C, L)`."""
     return _adaptive("avg", 1, x, output_size)
 
 
+@streamlined
 def adaptive_max_pool2d(x: Tensor, output_size: Setting) -> Tensor:
     """As `adaptive_avg_pool2d`, for the largest element. The first such element gets the gradient."""
     return _adaptive("max", 2, x, output_size)
 
 
+@streamlined
 def adaptive_max_pool1d(x: Tensor, output_size: Setting) -> Tensor:
     """As `adaptive_max_pool2d`, for `x (N, C, L)`."""
     return _adaptive("max", 1, x, output_size)

@@ -8,6 +8,7 @@ from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
 from adjoin.core.modes import modes
 from adjoin.core.op import Primitive, Product, Shortcut
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Value
 from adjoin.ops.elementwise import common_type, to_dtype, widened
@@ -92,6 +93,7 @@ def _any_matmul(a: Tensor, b: Tensor) -> Tensor:
     return result if a.ndim > 1 else result[..., 0, :]
 
 
+@streamlined
 def matmul(a: Tensor, b: Tensor, /) -> Tensor:
     """The matrix product. A vector counts as one row or column, and leading axes broadcast."""
     require_tensors("matmul", a, b)
@@ -135,6 +137,7 @@ def _(g: Tensor, out: list[Tensor], *inputs: Tensor, dtype: DType) -> list[Tenso
     return [to_dtype(gradient, x.dtype).reshape(x.shape) for x, gradient in zip(inputs, gradients)]
 
 
+@streamlined
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x (..., in)`, `weight (out, in)` and `bias (out,)`."""
     operands = layer_operands("linear", x, weight, bias)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from adjoin.core.op import Shortcut
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.ops.creation import as_number
 from adjoin.ops.elementwise import expm1, logaddexp, real, sigmoid, tanh, to_dtype, where
@@ -24,6 +25,7 @@ def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
     return _leaky_relu(x, negative_slope)
 
 
+@streamlined
 def prelu(x: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with learned slopes: one for all of `x (N, C, ...)`, or one for each channel."""
     require_tensors("prelu", x, weight)

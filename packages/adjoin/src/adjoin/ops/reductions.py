@@ -8,6 +8,7 @@ from adjoin.compiler.cuts import choose_cut
 from adjoin.core import dtypes, tape
 from adjoin.core.dtypes import DType
 from adjoin.core.op import Composite, Primitive
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Axes, Tensor, require_tensors
 from adjoin.core.value import Shape, Value
 from adjoin.ops.creation import as_number, iota
@@ -195,11 +196,13 @@ def _one_or_all(op: str, x: Tensor, axis: int | None) -> AxisTuple:
     return _axes(op, x, None) if axis is None else _axes(op, x, [axis])
 
 
+@streamlined
 def argmax(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first largest element or NaN, along `axis` or in the flattened tensor."""
     return _argmax(x, op="argmax", axes=_one_or_all("argmax", x, axis), keepdims=keepdims)
 
 
+@streamlined
 def argmin(x: Tensor, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
     """The position of the first smallest element or NaN, along `axis` or in the flattened tensor."""
     return _argmax(x, op="argmin", axes=_one_or_all("argmin", x, axis), keepdims=keepdims)

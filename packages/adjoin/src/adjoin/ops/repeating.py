@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from adjoin.core.op import Composite
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape
 from adjoin.ops.gather import take
@@ -15,6 +16,7 @@ from adjoin.ops.shapes import as_axis, as_shape, integers, replaced
 from adjoin.ops.views import broadcast_to, expand_dims, narrow
 
 
+@streamlined
 def repeat(x: Tensor, repeats: int | Sequence[int] | Tensor, /, *, axis: int | None = None) -> Tensor:
     """Each slice of `x` along `axis`, `repeats` times in a row. With no axis, `x` is flattened first.
 
@@ -65,6 +67,7 @@ def roll(x: Tensor, /, shift: int | Sequence[int], *, axis: int | Sequence[int] 
     return _roll(x, shifts=tuple(shifts))
 
 
+@streamlined
 def meshgrid(*vectors: Tensor, indexing: str = "xy") -> tuple[Tensor, ...]:
     """Each vector repeated over the grid that they span. `"xy"` swaps the first two axes; `"ij"` does not."""
     require_tensors("meshgrid", *vectors)

@@ -1,11 +1,13 @@
 """Finding elements, and sets of them. Where a shape depends on data, the host must read it."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from adjoin.core import dtypes
 from adjoin.core.op import Composite
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Axes, Tensor, require_tensors
 from adjoin.ops.creation import as_operands, zeros_like
 from adjoin.ops.elementwise import isnan, to_dtype, where
@@ -20,6 +22,7 @@ _COMPARED_DIRECTLY = 256
 """Up to this many candidates, comparing with each is quicker than sorting them."""
 
 
+@streamlined
 def count_nonzero(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are not zero."""
     require_tensors("count_nonzero", x)
@@ -49,6 +52,7 @@ def _searchsorted(x: Tensor, values: Tensor, *, right: bool) -> Tensor:
     return count
 
 
+@streamlined
 def searchsorted(
     x: Tensor, values: Tensor | float, /, *, side: str = "left", sorter: Tensor | None = None
 ) -> Tensor:
@@ -78,6 +82,7 @@ def _isin(x: Tensor, candidates: Tensor, *, invert: bool) -> Tensor:
     return ~found if invert else found
 
 
+@streamlined
 def isin(x: Tensor | float, candidates: Tensor | float, /, *, invert: bool = False) -> Tensor:
     """Whether each element of `x` equals one of `candidates`, or with `invert`, none."""
     return _isin(*as_operands("isin", x, candidates), invert=invert)
@@ -100,29 +105,32 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
-def _unique(op: str, x: Tensor) -> UniqueAll:
+def _unique(op: str, x: Tensor, *wanted: str) -> list[Tensor]:
+    """The values, then those of "index", "inverse" and "counts" that are `wanted`."""
     require_tensors(op, x)
-    data = x.numpy().astype(x.dtype.wide.numpy).ravel()
-    _, *found = np.unique(data, return_index=True, return_inverse=True, return_counts=True, equal_nan=False)
-    first, inverse, counts = (asarray(array, dtype=dtypes.int64, device=x.device) for array in found)
-    return UniqueAll(take(x, first), first, inverse.reshape(x.shape), counts)
+    data = x.numpy().ravel()
+    options: dict[str, Any] = {f"return_{name}": True for name in ("index", *wanted)}
+    _, first, *rest = np.unique(data.astype(x.dtype.wide.numpy, copy=False), equal_nan=False, **options)
+    if "inverse" in wanted:
+        rest[0] = rest[0].reshape(x.shape)
+    send = partial(asarray, dtype=dtypes.int64, device=x.device)
+    values = take(x, send(first)) if x.requires_grad else send(data[first], dtype=x.dtype)
+    return [values, *map(send, [first] * ("index" in wanted) + rest)]
 
 
 def unique_all(x: Tensor, /) -> UniqueAll:
     """`unique_values`, where each is first in the flattened `x`, which each element is, and their counts."""
-    return _unique("unique_all", x)
+    return UniqueAll(*_unique("unique_all", x, "index", "inverse", "counts"))
 
 
 def unique_counts(x: Tensor, /) -> UniqueCounts:
     """`unique_values`, and how often each occurs."""
-    found = _unique("unique_counts", x)
-    return UniqueCounts(found.values, found.counts)
+    return UniqueCounts(*_unique("unique_counts", x, "counts"))
 
 
 def unique_inverse(x: Tensor, /) -> UniqueInverse:
     """`unique_values`, and for each element of `x` its position among them."""
-    found = _unique("unique_inverse", x)
-    return UniqueInverse(found.values, found.inverse_indices)
+    return UniqueInverse(*_unique("unique_inverse", x, "inverse"))
 
 
 def unique_values(x: Tensor, /) -> Tensor:
@@ -130,4 +138,4 @@ def unique_values(x: Tensor, /) -> Tensor:
 
     It reads data, so does not compile.
     """
-    return _unique("unique_values", x).values
+    return _unique("unique_values", x)[0]

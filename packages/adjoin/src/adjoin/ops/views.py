@@ -11,6 +11,7 @@ from adjoin.backend import Expr, Strides
 from adjoin.compiler.builder import Builder, within
 from adjoin.compiler.stages import Position, Read, Region
 from adjoin.core.op import Primitive
+from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape, Value, strides_as
 from adjoin.ops.formula import stretched
@@ -96,6 +97,7 @@ def reshape(x: Tensor, /, shape: int | Sequence[int], *, copy: bool | None = Non
     return view.copy() if copy else view
 
 
+@streamlined
 def flatten(x: Tensor, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
     """`x` with the axes from `start_axis` to `end_axis` joined into one."""
     require_tensors("flatten", x)
@@ -105,6 +107,7 @@ def flatten(x: Tensor, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
     return _reshape(x, shape=(*x.shape[:start], math.prod(x.shape[start : end + 1]), *x.shape[end + 1 :]))
 
 
+@streamlined
 def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
     """`x` with new axes of size 1, at these places in the result."""
     require_tensors("expand_dims", x)
@@ -114,6 +117,7 @@ def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
     return _reshape(x, shape=tuple(shape))
 
 
+@streamlined
 def squeeze(x: Tensor, /, axis: int | Sequence[int]) -> Tensor:
     """`x` without the given axes, which must have size 1."""
     require_tensors("squeeze", x)
@@ -141,6 +145,7 @@ def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
     return _permute_dims(x, axes=integers("permute_dims", axes))
 
 
+@streamlined
 def swapaxes(x: Tensor, /, axis1: int, axis2: int) -> Tensor:
     """`x` with two axes exchanged."""
     require_tensors("swapaxes", x)
@@ -150,6 +155,7 @@ def swapaxes(x: Tensor, /, axis1: int, axis2: int) -> Tensor:
     return _permute_dims(x, axes=tuple(axes))
 
 
+@streamlined
 def matrix_transpose(x: Tensor, /) -> Tensor:
     """`x` with its last two axes exchanged."""
     require_tensors("matrix_transpose", x)
@@ -158,6 +164,7 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
     return swapaxes(x, -1, -2)
 
 
+@streamlined
 def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
     """`x` with the axes `source` at the places `destination`, and the others in order."""
     require_tensors("moveaxis", x)
@@ -189,6 +196,7 @@ def broadcast_shapes(*shapes: Sequence[int]) -> Shape:
     return broadcast("broadcast_shapes", *[as_shape("broadcast_shapes", shape) for shape in shapes])
 
 
+@streamlined
 def broadcast_arrays(*tensors: Tensor) -> tuple[Tensor, ...]:
     """The tensors, broadcast to one shape."""
     require_tensors("broadcast_arrays", *tensors)
@@ -221,6 +229,7 @@ def narrow(x: Tensor, axis: int, start: int, size: int) -> Tensor:
     return getitem(x, sizes=sizes, region=along(x.ndim, axis, start), shape=sizes)
 
 
+@streamlined
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices of `x` along `axis`, each without that axis."""
     require_tensors("unstack", x)
@@ -231,6 +240,7 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     )
 
 
+@streamlined
 def split(x: Tensor, sections: int | Sequence[int], /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """`x` cut along `axis` into that many equal `sections`, or before those positions, as in NumPy."""
     require_tensors("split", x)
@@ -257,6 +267,7 @@ def _flip(build: Builder, x: Value, *, axes: tuple[int, ...]) -> Value:
 _flip.gradient(lambda g, out, x, axes: _flip(g, axes=axes))
 
 
+@streamlined
 def flip(x: Tensor, /, *, axis: int | Sequence[int] | None = None) -> Tensor:
     """`x` in reverse order along `axis`, or along all axes."""
     require_tensors("flip", x)
