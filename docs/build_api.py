@@ -36,12 +36,13 @@ def entry(heading, thing, indent=""):
 def members(kind):
     """The documented methods and properties that a class adds."""
     for name, member in vars(kind).items():
-        member = getattr(member, "fget", None) or member
+        getter = getattr(member, "fget", None) or getattr(
+            member, "func", None
+        )  # of a property, cached or not
+        member = getter or member
         is_own = inspect.isfunction(member) and member.__name__ == name
         if is_own and member.__doc__ and not name.startswith("_"):
-            yield entry(
-                name if isinstance(vars(kind)[name], property) else call(name, member, True), member, "  "
-            )
+            yield entry(name if getter else call(name, member, True), member, "  ")
 
 
 def section(module):

@@ -54,6 +54,7 @@ def _arithmetic(x: aj.Tensor, y: aj.Tensor) -> None:
             _with_gradients(operation, x, other)
         operation(x, 2.0)
         operation(2.0, x)
+        operation(y[0, 0], x)
         operation(x[0, 0], y[0, 0])
         operation(x[0, 0], 2.0)
     _with_gradients(lambda x: aj.where(x > 0, x**2, aj.clip(x, -1, 1)), x)

@@ -304,11 +304,17 @@ def _operand(spec: Spec) -> Operand:
     return Operand(spec.shape, spec.dtype, spec.strides, not spec.skew)
 
 
-def within(x: Value, shape: Shape, region: Region) -> Value:
-    """The view of `shape` elements of `x` in `region`."""
-    strides = x.spec.strides
-    shift = sum(start * stride for (start, _), stride in zip(region, strides))
-    return x.view(shape, [step * stride for (_, step), stride in zip(region, strides)], shift)
+def within(x: Value, sizes: Shape, region: Region, shape: Shape | None = None) -> Value:
+    """The view of `sizes` elements of `x` in `region`. Its `shape` may add or drop axes of size 1."""
+    shift, steps, strides = 0, [], []
+    for size, (start, step), stride in zip(sizes, region, x.spec.strides):
+        shift += start * stride
+        if size != 1:
+            steps.append(step * stride)
+    shape = sizes if shape is None else shape
+    for size in shape:
+        strides.append(0 if size == 1 else steps.pop(0))
+    return x.view(shape, strides, shift)
 
 
 def masked(x: Expr, conditions: Sequence[Expr], fill: Expr) -> Expr:

@@ -1,6 +1,7 @@
 """Ops, and what happens when one is called: it runs or is traced, and goes on the tape."""
 
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import adjoin as aj
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 Cotangents = Sequence[Tensor | None]
 F = TypeVar("F", bound=Callable[..., Any])
 
+_value_of, _spec_of = attrgetter("_value"), attrgetter("spec")
 _signatures: BoundedCache["Signature"] = BoundedCache(8192)
 _launches: BoundedCache[tuple[Launch, "Signature"]] = BoundedCache(8192)
 
@@ -104,22 +106,30 @@ class Op:
         The targets are overwritten where they are if nothing else can see their memory.
         """
         tensors = [*targets, *others]
-        if modes.tracer is None and not modes.detect_nan and all(map(Tensor._owns_memory, targets)):
-            values, parts, recorded = [], [self, len(targets), *attrs.items()], False
-            for tensor in tensors:
-                values.append(value := tensor._value)
-                parts.append(value.spec)
-                recorded = recorded or tensor._origin is not None
-            # A target that is also read as another operand, as in `x[::-1] = x`, sees its own memory.
-            apart = len({*tensors}) == len(targets) + len({*others})
-            if apart and not (recorded and modes.grad and self.differentiable):
-                key = tuple(parts)
-                found = _launches.get(key) or _launches.store(key, self._prepare(values, attrs, len(targets)))
-                return list(map(Tensor, found[0](values)))
+        if self.can_overwrite(targets, others):
+            return list(map(Tensor, self.overwrite(list(map(_value_of, tensors)), len(targets), attrs)))
         results = self.apply(tensors, attrs)
         for target, result in zip(targets, results):
             target._become(result)
         return results[len(targets) :]
+
+    def can_overwrite(self, targets: Sequence[Tensor], others: Sequence[Tensor]) -> bool:
+        """Whether the op would run now, unrecorded, and nothing else can see the targets' memory."""
+        if modes.tracer is not None or modes.detect_nan or not all(map(Tensor._owns_memory, targets)):
+            return False
+        tensors = {*targets, *others}
+        if modes.grad and self.differentiable:
+            for tensor in tensors:
+                if tensor._origin is not None:
+                    return False
+        # A target that is also read as another operand, as in `x[::-1] = x`, sees its own memory.
+        return len(tensors) == len(targets) + len({*others})
+
+    def overwrite(self, values: Sequence[Value], count: int, attrs: Attrs) -> Sequence[Value]:
+        """Writes the op's first `count` results over the first `values`, and gives the rest."""
+        key = (self, count, *attrs.items(), *map(_spec_of, values))
+        launch, _ = _launches.get(key) or _launches.store(key, self._prepare(values, attrs, count))
+        return launch(values)
 
     def signature(self, specs: Sequence[Spec], attrs: Attrs) -> "Signature":
         """The op on operands of these shapes and dtypes. Raises if it cannot take them."""

@@ -17,6 +17,7 @@ from adjoin.core.device import Device
 from adjoin.core.dtypes import DType, number_key
 from adjoin.core.graph import Graph, extract
 from adjoin.core.modes import modes, using
+from adjoin.core.numbers import is_passing
 from adjoin.core.outside import StateTracer
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import Value
@@ -40,6 +41,8 @@ class _Program(NamedTuple):
 
 
 _programs: BoundedCache[_Program] = BoundedCache(8192)
+_variants: BoundedCache[int] = BoundedCache(8192)
+"""How many programs a function has got for like tensors, and so for other numbers."""
 
 
 def streamlined(function: Callable[P, R]) -> Callable[P, R]:
@@ -50,7 +53,7 @@ def streamlined(function: Callable[P, R]) -> Callable[P, R]:
         if modes.tracer is not None or modes.detect_nan:
             return function(*args, **kwargs)
         tensors, values = [], []
-        form: list[Hashable] = [function, modes.autocast, modes.tf32, len(args), *kwargs]
+        form: list[Any] = [function, modes.autocast, modes.tf32, len(args), *kwargs]
         for arg in (*args, *kwargs.values()) if kwargs else args:
             if (kind := type(arg)) in KEYS:
                 form.append(arg)
@@ -65,9 +68,7 @@ def streamlined(function: Callable[P, R]) -> Callable[P, R]:
             else:
                 return function(*args, **kwargs)
         key = tuple(form)
-        launch, state, views, structure = _programs.get(key) or _programs.store(
-            key, _prepare(function, args, kwargs)
-        )
+        launch, state, views, structure = _programs.get(key) or _find(key, values, function, args, kwargs)
         results = launch and (_updating(state, launch, values) if state else launch(values))
         if not results:
             return function(*args, **kwargs)
@@ -87,6 +88,14 @@ def _updating(state: Sequence[Tensor], launch: Launch, values: list[Value]) -> S
                 return None
             values.append(tensor._value)
         return launch(values)
+
+
+def _find(key: Hashable, values: Sequence[Value], function: Callable[..., Any], *call: Any) -> _Program:
+    kin = function, *[value.spec for value in values]
+    if is_passing(key, count := _variants.get(kin, 0)):
+        return _Program(None)
+    _variants.store(kin, count + 1)
+    return _programs.store(key, _prepare(function, *call))
 
 
 def _prepare(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> _Program:

@@ -100,6 +100,10 @@ class Spec:
         return self._plain or self
 
 
+_recent_spec = lru_cache(1024)(Spec)
+"""For hot paths: even finding a spec that exists takes longer than copying a small array."""
+
+
 def strides_as(spec: Spec, shape: Shape) -> Strides | None:
     """The strides with which the same memory has `shape`, if any do."""
     runs: list[tuple[int, int]] = []  # the sizes and strides of the evenly spaced runs, innermost first
@@ -176,12 +180,8 @@ class Value:
         """Other elements of the same source, beginning `shift` elements after this value's first."""
         dtype = self.spec.dtype
         block, skew = divmod(0 if 0 in shape else self.start + shift, ALIGNMENT // dtype.itemsize)
-        return Value(
-            Spec(tuple(shape), dtype, self.spec.device, strides, skew), self.source, block * ALIGNMENT
-        )
-
-
-_plain_spec = lru_cache(256)(Spec)  # making one takes longer than copying a small array
+        spec = _recent_spec(tuple(shape), dtype, self.spec.device, tuple(strides), skew)
+        return Value(spec, self.source, block * ALIGNMENT)
 
 
 def upload(data: NDArray[Any], dtype: DType, device: Device) -> Value:
@@ -192,7 +192,7 @@ def upload(data: NDArray[Any], dtype: DType, device: Device) -> Value:
         buffer = allocate(device, data.nbytes)
         if data.size:
             device.backend.upload(buffer, data.ravel().view(np.uint8))
-    return Value(_plain_spec(data.shape, dtype, device), Storage(buffer, data.nbytes))
+    return Value(_recent_spec(data.shape, dtype, device), Storage(buffer, data.nbytes))
 
 
 def download(value: Value) -> NDArray[Any]:

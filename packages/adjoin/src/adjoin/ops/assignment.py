@@ -2,17 +2,21 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 import adjoin as aj
+from adjoin.backend import ALIGNMENT
 from adjoin.compiler.builder import Builder, within
 from adjoin.compiler.stages import Region
 from adjoin.core import dtypes
+from adjoin.core.caches import BoundedCache
 from adjoin.core.dtypes import number_key
-from adjoin.core.modes import modes
+from adjoin.core.modes import modes, no_grad
+from adjoin.core.numbers import as_data, is_passing
 from adjoin.core.op import Composite, Primitive
 from adjoin.core.tensor import LEAF, Tensor, require_tensors
 from adjoin.core.value import Shape, Value
@@ -23,6 +27,7 @@ from adjoin.ops.host import asarray
 from adjoin.ops.indexing import Selection, parse
 from adjoin.ops.views import broadcast_to, duplicate, flip, getitem, identity, moveaxis
 
+_NUMBER = int, float, np.generic
 _KINDS = {"bool": 0, "int": 1, "uint": 1, "float": 2}
 
 
@@ -80,10 +85,25 @@ def _augmented(name: str) -> Composite:
     return Composite(definition)
 
 
+_numbers: BoundedCache[None] = BoundedCache(1024)
+"""Those that augmented assignments have programs for."""
+
+
+def _passing(name: str, x: Tensor, number: Any) -> Tensor | None:
+    key = name, number_key(number)
+    if key not in _numbers:
+        if getattr(aj, name).only_converts_numbers and is_passing(key, len(_numbers)):
+            return as_data(number.item() if isinstance(number, np.generic) else number, x.dtype, x.device)
+        _numbers.store(key, None)
+    return None
+
+
 def in_place(name: str, x: Tensor, other: Any) -> Tensor:
     """`x += other` and its kin."""
     _check_writable(x, name)
-    if isinstance(other, int | float | np.generic):
+    if isinstance(other, _NUMBER) and (data := _passing(name, x, other)) is not None:
+        other = data
+    if isinstance(other, _NUMBER):
         _augmented(name).update([x], number=(other, number_key(other)))
     else:
         require_tensors(name, other)
@@ -159,6 +179,9 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
     require_tensors("assignment", x, value, *[key] * isinstance(key, Tensor))
     if value._value.is_shared:  # `x` might otherwise come to share it too
         value = duplicate(value)
+    elif value._value.source is x._value.source and value.size < x.size and modes.tracer is None:
+        with no_grad():  # as in `x[i] = x[j]`: with the smaller side moved away, `x` need not be copied
+            value._value = duplicate(value)._value
     is_mask = isinstance(key, Tensor) and key.dtype is dtypes.bool and key.shape == x.shape[: key.ndim]
     if is_mask and value.ndim <= x.ndim - key.ndim:
         # The same value for every selected place: no need to read the mask, so this compiles.
@@ -168,4 +191,23 @@ def set_item(x: Tensor, key: Any, value: Any) -> None:
     if indices:
         _check_fit(value.shape, selection.result_shape(indices))
         selection.check(indices)
+    elif x.ndim and (skipped := _rows_before(x, selection)) and _assignment.can_overwrite([x], [value]):
+        return _assign_in_window(x, value, selection, skipped)
     _assignment.update([x], value, *indices, selection=selection)
+
+
+def _rows_before(x: Tensor, selection: Selection) -> int:
+    """How many rows lie before the selected ones, as far as they make a whole, aligned block of memory."""
+    spec, start = x._value.spec, selection.region[0][0]
+    if not start or 0 in selection.sizes or spec.strides[0] * spec.shape[0] != spec.size:
+        return 0
+    return start - start % (ALIGNMENT // math.gcd(ALIGNMENT, spec.strides[0] * spec.dtype.itemsize))
+
+
+def _assign_in_window(x: Tensor, value: Tensor, selection: Selection, skipped: int) -> None:
+    """On just the rows concerned, so that `buffer[i] = row` needs no new program for each `i`."""
+    (start, step), *others = selection.region
+    rows, strides = start - skipped + (selection.sizes[0] - 1) * step + 1, x._value.spec.strides
+    window = x._value.view((rows, *x.shape[1:]), strides, skipped * strides[0])
+    moved = selection._replace(region=((start - skipped, step), *others))
+    _assignment.overwrite([window, value._value], 1, {"selection": moved})

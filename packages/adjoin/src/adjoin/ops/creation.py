@@ -14,12 +14,14 @@ from adjoin.core.caches import BoundedCache
 from adjoin.core.device import Device
 from adjoin.core.device import device as find_device
 from adjoin.core.dtypes import DType, Number, number_key
+from adjoin.core.numbers import as_data, is_passing
 from adjoin.core.op import Composite, Primitive, Shortcut
 from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
 from adjoin.core.value import Shape, Value
 from adjoin.ops.elementwise import common_type, to_dtype, where
 from adjoin.ops.shapes import as_shape, integers
+from adjoin.ops.views import broadcast_to, duplicate
 
 Sizes = int | Sequence[int]
 Where = Device | str | None
@@ -30,6 +32,11 @@ _fills: BoundedCache[Expr] = BoundedCache(256)
 @Primitive
 def _full(build: Builder, *, shape: Shape, fill: Expr, device: Device) -> Value:
     return build.constant_array(shape, fill)
+
+
+@Composite
+def _filled_with(number: Tensor, *, shape: Shape) -> Tensor:
+    return duplicate(broadcast_to(number, shape))
 
 
 @Primitive
@@ -49,9 +56,11 @@ def full(shape: Sizes, fill_value: Number, *, dtype: DType | None = None, device
     """A tensor of `shape` with every element `fill_value`."""
     fill_value = as_number("full", fill_value)
     dtype = dtypes.checked("full", dtype or dtypes.of_number(fill_value))
-    key = dtype, number_key(fill_value)
-    fill = _fills.get(key) or _fills.store(key, const(fill_value, dtype))
-    return _full(shape=as_shape("full", shape), fill=fill, device=find_device(device))
+    shape, device, key = as_shape("full", shape), find_device(device), (dtype, number_key(fill_value))
+    fill = _fills.get(key)
+    if not fill and is_passing(key, len(_fills)) and (data := as_data(fill_value, dtype, device)) is not None:
+        return _filled_with(data, shape=shape) if shape else data
+    return _full(shape=shape, fill=fill or _fills.store(key, const(fill_value, dtype)), device=device)
 
 
 def zeros(shape: Sizes, *, dtype: DType | None = None, device: Where = None) -> Tensor:

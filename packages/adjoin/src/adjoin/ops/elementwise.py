@@ -299,6 +299,11 @@ def _clip(x: Any, low: Any, high: Any) -> Any:
     return x if high is None else where((x > high) | isnan(high), high, x)
 
 
+_COMPARING = less, less_equal, greater, greater_equal, equal, not_equal
+for _op in add, subtract, multiply, divide, maximum, minimum, where, _clip, *_COMPARING:
+    _op.only_converts_numbers = True
+
+
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     """`x`, raised to `min` and then lowered to `max`. On a bound, the gradient goes to `x`."""
     return _clip(x, min, max)  # type: ignore[no-any-return]

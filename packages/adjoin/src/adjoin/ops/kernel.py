@@ -12,6 +12,7 @@ from adjoin.core import dtypes
 from adjoin.core.caches import BoundedCache
 from adjoin.core.dtypes import number_key
 from adjoin.core.graph import Attrs
+from adjoin.core.numbers import as_data, is_passing
 from adjoin.core.tensor import Tensor
 from adjoin.ops.formula import Formula, Rule, argument, pointwise, with_rule
 from adjoin.ops.scalar import Scalar, context, explore, result_type, to_expr
@@ -31,6 +32,8 @@ class Elementwise:
         functools.update_wrapper(self, function)
         self.name = function.__name__.strip("_")
         self.function = function
+        self.only_converts_numbers = False
+        """Whether a 0-d tensor of the other operands' dtype can stand for any number."""
         self._rule: Rule | None = None
         self._traced: BoundedCache[Traced] = BoundedCache(1024)
 
@@ -73,7 +76,10 @@ class Elementwise:
                     f"{self.name}: at least one operand must be a tensor; make one with aj.asarray"
                 )
             return self._on_scalars(args)
-        attrs, several = self._find(tuple(key), args)
+        form = tuple(key)
+        if self.only_converts_numbers and form not in self._traced and (sent := self._sent(form, args)):
+            return self(*sent)
+        attrs, several = self._find(form, args)
         results = pointwise.apply(tensors, attrs)
         return tuple(results) if several else results[0]
 
@@ -94,6 +100,16 @@ class Elementwise:
 
     def _find(self, key: Hashable, args: Sequence[Any]) -> Traced:
         return self._traced.get(key) or self._traced.store(key, self._trace(args))
+
+    def _sent(self, form: Hashable, args: Sequence[Any]) -> list[Any] | None:
+        """`args` with tensors for their numbers, if those are passing."""
+        typed = [x for x in args if isinstance(x, Tensor) and x.dtype is not dtypes.bool]
+        numbers = [i for i, x in enumerate(args) if x is not None and not isinstance(x, Tensor)]
+        if numbers and len({x.dtype for x in typed}) == 1 and is_passing((self, form), len(self._traced)):
+            data = {i: as_data(self._plain(args[i]), typed[0].dtype, typed[0].device) for i in numbers}
+            if all(x is not None for x in data.values()):
+                return [data.get(i, arg) for i, arg in enumerate(args)]
+        return None
 
     def _positional(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         bound = inspect.signature(self.function).bind(*args, **kwargs)

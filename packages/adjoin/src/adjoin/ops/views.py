@@ -10,6 +10,7 @@ import adjoin as aj
 from adjoin.backend import Expr, Strides
 from adjoin.compiler.builder import Builder, within
 from adjoin.compiler.stages import Position, Read, Region
+from adjoin.core.modes import modes
 from adjoin.core.op import Primitive
 from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor, require_tensors
@@ -204,12 +205,22 @@ def broadcast_arrays(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(_broadcast_to(x, shape=shape) for x in tensors)
 
 
-@View
-def getitem(build: Builder, x: Value, *, sizes: Shape, region: Region, shape: Shape) -> Value:
+class Slice(View):
+    """Positions change from call to call more than shapes do, so eager code plans no program for them."""
+
+    def __call__(self, *tensors: Tensor, **attrs: Any) -> Tensor:
+        (x,) = tensors
+        if modes.tracer is not None or (x._origin is not None and modes.grad):
+            return super().__call__(x, **attrs)
+        view = Tensor(self.function(None, x._value, **attrs))
+        view._mark_view_of(x)
+        return view
+
+
+@Slice
+def getitem(build: Builder | None, x: Value, *, sizes: Shape, region: Region, shape: Shape) -> Value:
     """The `sizes` elements in `region`, with axes of size 1 added or dropped to give `shape`."""
-    part = within(x, sizes, region)
-    strides = iter([stride for size, stride in zip(sizes, part.spec.strides) if size != 1])
-    return part.view(shape, [0 if size == 1 else next(strides) for size in shape])
+    return within(x, sizes, region, shape)
 
 
 @getitem.gradient
