@@ -59,6 +59,20 @@ def test_short_runs_are_reduced_last_so_that_memory_is_read_in_order(backend):
     assert [step.work.reduced for step in backend.program.steps] == [(40,), (12,)]
 
 
+@pytest.mark.parametrize("parts", [2, 7, 48])
+@pytest.mark.parametrize("axes", [(0,), (1,), (0, 1), (1, 2), (0, 1, 2)])
+def test_a_reduction_in_uneven_parts_counts_each_element_once(backend, monkeypatch, parts, axes):
+    monkeypatch.setattr(backend, "split", lambda reduction: parts)
+    data = np.random.default_rng(0).integers(-99, -1, (101, 97, 3))
+    for array, x in (
+        (data, aj.asarray(data)),
+        (data.T[::-1], aj.flip(aj.asarray(data).permute(2, 1, 0), axis=0)),
+    ):
+        total, best = aj.compile(lambda x: ((x * 3).sum(axes), x.max(axes)))(x)
+        np.testing.assert_array_equal(total, (array * 3).sum(axes))
+        np.testing.assert_array_equal(best, array.max(axes))
+
+
 def test_unused_and_repeated_work_is_dropped(backend):
     program = program_of(backend, lambda x: [aj.exp(x) @ x, (x @ x) + (x @ x)][1], (12, 12))
     assert len(program.steps) == 1

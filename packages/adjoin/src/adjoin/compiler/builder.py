@@ -172,24 +172,38 @@ class Builder(Interpreter):
     ) -> Value:
         (axis, parts, within), shape = cut, operands[0].spec.shape
         size = -(-shape[axis] // parts)
+        # The parts become a new first axis.
+        sizes = (parts, *shape[:axis], size, *shape[axis + 1 :])
         if size * parts != shape[axis]:
             (x,) = operands
-            padded = (*shape[:axis], size * parts, *shape[axis + 1 :])
-            operands = [self.pad(x, padded, ((0, 1),) * len(shape), identity(kind, x.spec.dtype))]
-        # The parts become a new first axis.
-        operands = [
-            x.view(
-                (parts, *shape[:axis], size, *shape[axis + 1 :]),
-                (x.spec.strides[axis] * size, *x.spec.strides),
-            )
-            for x in operands
-        ]
+            operands = [self._uneven_parts(x, axis, sizes, identity(kind, x.spec.dtype))]
+        else:
+            operands = [x.view(sizes, (x.spec.strides[axis] * size, *x.spec.strides)) for x in operands]
         partial = self.reduce(kind, operands, [a + 1 for a in within], split=False)
         if isinstance(stage := self.work[-1], Stage):
             stage.passes_by = passed_by and stage.length > 1
         across = [0] + [a + 1 for a in inner if a not in within]
         total = self.reduce("sum" if kind == "dot" else kind, [partial], across)
         return total.view(total.spec.shape[1:], total.spec.strides[1:])
+
+    def _uneven_parts(self, x: Value, axis: int, shape: Shape, fill: Expr) -> Value:
+        """A part that would pass the end starts earlier, with `fill` for what others hold.
+
+        So only a part's start is computed, and its elements lie as evenly as those of `x`.
+        """
+        size = shape[axis + 1]
+
+        def body(read: Read, at: Position) -> Expr:
+            part, *place = at
+            start = Index.of((part * size).expr, x.spec.shape[axis] - size + 1)
+            is_own = call("le", call("sub", (part * size).expr, start.expr), place[axis].expr)
+            place[axis] += start
+            return masked(read(x, place), [is_own], fill)
+
+        order = [a + 1 for a in x.spec.order]
+        order.insert(order.index(axis + 1), 0)
+        target = self.empty(shape, x.spec.dtype, dense_strides(shape, order))
+        return self.fill(target, body, [x], 2, [x.spec.size])
 
     def pad(self, x: Value, shape: Shape, region: Region, fill: Expr) -> Value:
         """`fill` everywhere but in `region`, which holds `x`. Readers can inline it."""

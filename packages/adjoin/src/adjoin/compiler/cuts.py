@@ -12,7 +12,7 @@ SHORT_RUN = 32
 
 
 class Cut(NamedTuple):
-    """`axis` is divided into `parts`, and padded if they do not divide it."""
+    """`axis` is cut into `parts`, of which the last are shorter if they do not divide it."""
 
     axis: int
     parts: int
