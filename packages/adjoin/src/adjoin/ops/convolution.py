@@ -74,15 +74,35 @@ def _conv2d_input_grad(
         mirrored = flip(by_group, axis=(3, 4)).permute(0, 2, 3, 4, 1)
         widths = margins((max(down, 0), max(across, 0)))
         return _correlate(channels_last(g)[:, cut[0], cut[1]], widths, mirrored, stride, dilation)
-    # With a stride that would mostly multiply zeros. Find each window's gradient, and add the windows up.
-    batch, out, rows, columns = g.shape
-    g = channels_last(g).reshape(batch, rows, columns, 1, 1, groups, 1, out // groups)
-    filters = relaid(by_group.permute(1, 3, 4, 0, 2)).permute(1, 2, 3, 4, 0)
-    windows = contract(g, filters[None, None, None], axes=(7,))
-    windows = windows.reshape(*windows.shape[:5], groups * weight.shape[1]).permute(0, 1, 3, 2, 4, 5)
-    padded = unpatch(windows, (height + 2 * top, width + 2 * left), stride, dilation)
+    # With a stride that would mostly multiply zeros.
+    image, window = (height + 2 * top, width + 2 * left), weight.shape[2:]
+    if dilation == (1, 1) and window != stride and all(k % s == 0 for k, s in zip(window, stride)):
+        padded = _by_phases(channels_last(g), by_group, image, stride)
+    else:
+        padded = _by_windows(channels_last(g), by_group, image, stride, dilation)
     inside = padded[:, top : top + height, left : left + width]
     return channels_first(contiguous(to_dtype(inside, weight.dtype)))
+
+
+def _by_windows(g: Tensor, by_group: Tensor, image: Pair, stride: Pair, dilation: Pair) -> Tensor:
+    """Finds each window's gradient, and adds the windows up."""
+    groups, out, depth = by_group.shape[:3]
+    filters = relaid(by_group.permute(1, 3, 4, 0, 2)).permute(1, 2, 3, 4, 0)
+    windows = contract(g.reshape(*g.shape[:3], 1, 1, groups, 1, out), filters[None, None, None], axes=(7,))
+    windows = windows.reshape(*windows.shape[:5], groups * depth).permute(0, 1, 3, 2, 4, 5)
+    return unpatch(windows, image, stride, dilation)
+
+
+def _by_phases(g: Tensor, by_group: Tensor, image: Pair, stride: Pair) -> Tensor:
+    """Pixels a stride apart meet the same taps, so each such set is a plain correlation with those."""
+    groups, out, depth, *size = by_group.shape
+    taps, cells = [k // s for k, s in zip(size, stride)], [-(-n // s) for n, s in zip(image, stride)]
+    filters = flip(by_group.reshape(groups, out, depth, taps[0], stride[0], taps[1], stride[1]), axis=(3, 5))
+    filters = filters.permute(0, 4, 6, 2, 3, 5, 1).reshape(groups, stride[0] * stride[1] * depth, *taps, out)
+    widths = [(0, 0), *((k - 1, n - known) for k, n, known in zip(taps, cells, g.shape[1:3])), (0, 0)]
+    phases = channels_last(_correlate(g, widths, filters, (1, 1), (1, 1)))
+    pixels = phases.reshape(len(g), *cells, groups, *stride, depth).permute(0, 1, 4, 2, 5, 3, 6)
+    return pixels.reshape(len(g), cells[0] * stride[0], cells[1] * stride[1], groups * depth)
 
 
 @Product

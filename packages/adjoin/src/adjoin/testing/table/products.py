@@ -181,6 +181,7 @@ ROWS = [
             sample(numbers(2, 4, 9, 8), numbers(6, 2, 2, 3), dilation=(3, 2), stride=(1, 3), groups=2),
             sample(numbers(2, 8, 7, 7), numbers(8, 1, 3, 3), padding=(3, 0), groups=8).on(*TRAINING),
             sample(numbers(2, 5, 6), numbers(3, 2, 4, 3), padding="same"),
+            sample(numbers(1, 4, 9, 8), numbers(6, 2, 4, 3), stride=(2, 3), padding=(0, 1), groups=2),
         ],
         [sample(numbers(0, 3, 5, 5), numbers(4, 3, 3, 3), numbers(4), padding="valid")],
         order=2,
@@ -211,6 +212,7 @@ ROWS = [
         [
             sample(numbers(2, 4, 3, 4), numbers(4, 3, 3, 2), numbers(6), 3, 1, 2, groups=2),
             sample(numbers(2, 32, 7, 7), numbers(32, 16, 2, 2), stride=2).on(*TRAINING),
+            sample(numbers(2, 4, 3, 4), numbers(4, 3, 4, 6), numbers(6), 2, 1, 1, groups=2),
         ],
         [sample(numbers(0, 2, 3, 3), numbers(2, 3, 2, 2))],
     ),
