@@ -14,7 +14,9 @@ def test_exact_ops(cpu, dtype):
     cpu.check(*exact_ops(dtype))
 
 
-@pytest.mark.parametrize("dtype", [dtypes.int8, dtypes.int32, dtypes.uint32, dtypes.int64], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [dtypes.int8, dtypes.int32, dtypes.uint32, dtypes.int64, dtypes.uint64], ids=str
+)
 def test_division_is_safe_in_unused_lanes(cpu, dtype):
     a, b = load(0, dtype), load(1, dtype)
     values = samples(dtype)
@@ -53,3 +55,20 @@ def test_fmod_is_exact_for_quotients_of_every_size(cpu):
     for x in near_multiples, np.nextafter(near_multiples, np.float32(0)), y[::-1].copy():
         got = cpu.run(*elementwise([x, y], [call("fmod", load(0, dtypes.float32), load(1, dtypes.float32))]))
         assert got[-1].tobytes() == np.fmod(x, y).tobytes()
+
+
+def test_any_64_bits_are_divided_exactly_by_a_short_number(cpu):
+    rng = np.random.default_rng(0)
+    b = np.exp2(rng.uniform(0, 31, 9000)).astype(np.uint64)
+    a = rng.integers(0, 2**64, len(b), np.uint64) >> rng.choice(np.uint64([0, 0, 11, 40]), len(b))
+    a[:3000], a[3000:6000], a[-9:] = (a // b * b)[:3000], (a // b * b - np.uint64(1))[3000:6000], 2**64 - 1
+    operands = load(0, dtypes.uint64), load(1, dtypes.uint64)
+    got = cpu.run(*elementwise([a, b], [call("quot", *operands), call("rem", *operands)]))
+    np.testing.assert_array_equal(got[-2:], np.divmod(a, b))
+
+
+@pytest.mark.parametrize("op", ["sin", "cos"])
+def test_float64_angles_next_to_a_quarter_turn(cpu, op):
+    x = np.concatenate([np.arange(1, 3000), np.geomspace(3000, 2**22, 9000).round()]) * (np.pi / 2)
+    got = cpu.run(*elementwise([x], [call(op, load(0, dtypes.float64))]))[-1]
+    np.testing.assert_array_max_ulp(got, [*map(getattr(math, op), x)], 3)

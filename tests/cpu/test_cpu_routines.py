@@ -64,6 +64,14 @@ def test_sorting(generic, dtype, rows, length, count):
         )
 
 
+@pytest.mark.parametrize("low_bits", [3, 20, 40, 62])
+def test_sorting_wide_keys_whose_top_bits_tell_little(generic, low_bits):
+    x = np.random.default_rng(0).integers(0, 2**low_bits, (3, 5000))
+    x[1, ::1000], x[2, ::2] = 2**62, x[2, 1::2] ^ 1
+    got = run(generic, "sorted_places", [x], np.empty_like(x), count=5000, descending=False)
+    np.testing.assert_array_equal(got, np.argsort(x, kind="stable"))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.int64])
 @pytest.mark.parametrize("shape", [(300, 1, 1), (70, 201, 1), (50, 40, 3), (2, 30, 2051)])
 def test_scans(generic, dtype, shape):

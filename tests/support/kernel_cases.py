@@ -149,9 +149,9 @@ def weight_gradient(n, side, outputs, inputs):
     )
 
 
-def depthwise():
-    b = Builder([6, 6, 20], [3, 3])
-    return product(b, (160, 20, 1, 160, 20), b.dense(2, 3, 4), b.dense(0, 1, 2))
+def depthwise(side=6, window=3, channels=20):
+    b, row = Builder([side, side, channels], [window] * 2), (side + window - 1) * channels
+    return product(b, (row, channels, 1, row, channels), b.dense(3, 4, 2), b.dense(0, 1, 2))
 
 
 def update_in_place():
@@ -226,6 +226,7 @@ CASES = [
     (weight_gradient, 3, 10, 32, 3),
     (weight_gradient, 2, 8, 70, 20),
     (depthwise,),
+    (depthwise, 12, 5, 37),
     (update_in_place,),
     (scatter, float32, 1, 40, 900, 130, True),
     (scatter, int64, 50, 5, 200, 1, True),

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from adjoin.backend import COMPARISONS, DType, dtypes
-from adjoin_cpu.ir import BOOL, DOUBLE, FLOAT, I8, I16, I32, Type, Value
+from adjoin_cpu.ir import BOOL, DOUBLE, FLOAT, I8, I16, I32, I64, Type, Value
 from adjoin_cpu.vectors import all_lanes, lane, splat
 
 _HALF = Type("half")
@@ -80,9 +80,16 @@ def _fmod(a: Value, b: Value) -> Value:
     quotient = code.intrinsic("trunc", code.binary("fdiv", x, y))
     rest = code.convert("fptrunc", code.binary("fsub", x, code.binary("fmul", quotient, y)), FLOAT)
     is_exact = code.compare("fcmp olt", code.intrinsic("fabs", quotient), 2**28)
-    result = code.variable(code.intrinsic("copysign", rest, a))
-    with code.when(all_lanes(is_exact & code.compare("fcmp ord", rest, rest), None).equals(0)):
-        result.set(_library_call("fmod", [a, b]))
+    is_number = code.compare("fcmp ord", rest, rest)
+    return else_library(code.intrinsic("copysign", rest, a), is_exact & is_number, "fmod", [a, b])
+
+
+def else_library(quick: Value, is_right: Value, name: str, args: Sequence[Value]) -> Value:
+    """`quick` in the lanes where it `is_right`, and the C library's function in any others."""
+    code = quick.code
+    result = code.variable(quick)
+    with code.when((all_lanes(is_right, None) if is_right.type.lanes > 1 else is_right).equals(0)):
+        result.set(code.select(is_right, quick, _library_call(name, args)))
     return result.get()
 
 
@@ -134,10 +141,24 @@ def _vector_division(instruction: str, dtype: DType, a: Value, b: Value) -> Valu
 
     if dtype.itemsize <= 4:
         return through_floats(dtype)
-    result = code.variable(a)
-    for small in code.cases(all_lanes(code.compare("icmp ult", a | b, 2**31), None)):
-        result.set(through_floats(dtypes.int32) if small else code.binary(instruction, a, b))
+    result, signed = code.variable(a), dtype.kind == "int"
+    # Signed numbers are mostly indices. Unsigned ones are mostly random bits, over a short range.
+    for small in code.cases(all_lanes(code.compare("icmp ult", a | b if signed else b, 2**31), None)):
+        if not small:
+            result.set(code.binary(instruction, a, b))
+        else:
+            result.set(through_floats(dtypes.int32) if signed else _in_two_steps(instruction, a, b))
     return result.get()
+
+
+def _in_two_steps(instruction: str, a: Value, b: Value) -> Value:
+    """For a short `b`. A quotient that is a little too low leaves so little of `a` that the next is exact."""
+    code, divisor = a.code, cast(b, dtypes.int64, dtypes.float64)
+    rough = code.binary("fdiv", code.convert("uitofp", a, DOUBLE), divisor)
+    first = code.convert("fptoui", code.binary("fmul", rough, code.value(1 - 2**-50, rough.type)), I64)
+    rest = a - first * b
+    second = code.convert("fptosi", code.binary("fdiv", code.convert("sitofp", rest, DOUBLE), divisor), I64)
+    return first + second if instruction.endswith("div") else rest - second * b
 
 
 def cast(x: Value, source: DType, dtype: DType) -> Value:

@@ -7,8 +7,9 @@ from adjoin_cpu.launch import Launch
 from adjoin_cpu.loops import as_loops, loops_launch
 from adjoin_cpu.product import product_launch
 from adjoin_cpu.scatter import scatter_launch
-from adjoin_cpu.schedule import schedule
+from adjoin_cpu.schedule import TASK_CYCLES, schedule
 from adjoin_cpu.target import Target
+from adjoin_cpu.unrolling import unrolled
 
 
 def generate(work: Kernel | Scatter | Routine, target: Target, generic: bool, threads: int = 1) -> Launch:
@@ -22,4 +23,7 @@ def generate(work: Kernel | Scatter | Routine, target: Target, generic: bool, th
     # Tiles gain nothing where neither operand is used twice, as in a depthwise convolution.
     if dot and dot.cycles < plan.cycles:
         return product_launch(dot, generic, threads)
+    if (dot or not loops.reduced) and plan.vector is not None and plan.cycles > TASK_CYCLES:
+        loops = unrolled(loops, plan.vector, target, generic)
+        plan = schedule(loops, target, generic)
     return loops_launch(loops, plan, target, generic)

@@ -85,7 +85,7 @@ class Contraction:
         packing: float = registers * self.terms * ceil_div(self.height, 512)
         if run != self.width and run % self.lanes:
             packing *= 4 * self.lanes / min(self._run(self.reduced), self.lanes)
-        elif self.height == 1 and run % self.lanes:
+        if self.height == 1 and run % self.lanes:
             packing *= 3  # it cannot be read in place, and the copy is used only once
         storing = self.height * registers * (7 if self.transposes else 2)
         return self._size(self.batch) * (_TASK_OVERHEAD + multiplying + packing + storing)

@@ -4,9 +4,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from adjoin.backend import Access, Expr, Kernel, Store, approximate, dtypes, rewrite, walk
+from adjoin.backend import Access, Expr, Kernel, Store, approximate, approximate_mostly, dtypes, rewrite, walk
 from adjoin_cpu import vectors
-from adjoin_cpu.arithmetic import apply, cast, from_memory, memory_type, register_type, to_memory
+from adjoin_cpu.arithmetic import (
+    apply,
+    cast,
+    else_library,
+    from_memory,
+    memory_type,
+    register_type,
+    to_memory,
+)
 from adjoin_cpu.ir import Int, Type, Value, times
 from adjoin_cpu.launch import KernelCode
 from adjoin_cpu.schedule import Schedule, spacings
@@ -27,6 +35,11 @@ def _contract(node: Expr) -> Expr | None:
             if product.op == "mul":
                 return Expr("mad", node.dtype, (*product.args, other))
     return None
+
+
+def _approximate(node: Expr) -> Expr | None:
+    mostly = approximate_mostly(node)
+    return Expr("else library", node.dtype, (*mostly, *node.args), node.op) if mostly else approximate(node)
 
 
 class Point:
@@ -52,7 +65,7 @@ class Point:
             arguments = {node: Expr("argument", node.dtype, attr=i) for i, node in enumerate(constants)}
             self.given = {new: self.code.constant(old, as_argument=True) for old, new in arguments.items()}
             kernel = kernel.rewritten(arguments.get)
-        values = rewrite(rewrite((store.value for store in kernel.stores), approximate), _contract)
+        values = rewrite(rewrite((store.value for store in kernel.stores), _approximate), _contract)
         return replace(kernel, stores=tuple(Store(s.access, v) for s, v in zip(kernel.stores, values)))
 
     def evaluate(self, roots: Sequence[Expr], known: Mapping[Expr, Value] | None = None) -> dict[Expr, Value]:
@@ -113,6 +126,8 @@ class Point:
             return from_memory(self._load(memory_type(node.dtype), self.place(node.attr), *args), node.dtype)
         if node.op == "cast":
             return cast(args[0], node.args[0].dtype, node.dtype)
+        if node.op == "else library":
+            return else_library(args[0], args[1], node.attr, args[2:])
         if node.op == "bitcast":
             return code.convert("bitcast", args[0], register_type(node.dtype))
         if node.op in ("quot", "rem", "fmod") and self.mask and args[1].type.lanes > 1:

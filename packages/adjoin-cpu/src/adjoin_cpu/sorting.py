@@ -5,7 +5,7 @@ from typing import NamedTuple
 from adjoin.backend import DType, dtypes
 from adjoin_cpu import vectors
 from adjoin_cpu.arithmetic import cast, from_memory, memory_type
-from adjoin_cpu.ir import I32, I64, Int, Type, Value, ceil_div, round_up
+from adjoin_cpu.ir import BOOL, I32, I64, Int, Type, Value, Variable, ceil_div, round_up
 from adjoin_cpu.launch import KernelCode, Launch
 from adjoin_cpu.schedule import ENOUGH_TASKS, TASK_CYCLES
 from adjoin_cpu.target import CACHE_LINE, Target
@@ -64,7 +64,7 @@ def launch(sort: Sort, target: Target) -> Launch:
         elif sort.length <= _SHORT:
             _by_rank(code, sort.key, code.pin(lists[0]), length, places, count)
         else:
-            _by_digits(code, sort.key, lists, length, places, count, 11 if sort.length >= _LONG else 8)
+            _by_digits(code, sort, lists, length, places, count)
     return code.launch()
 
 
@@ -94,17 +94,9 @@ def _by_insertion(
         ):
             own = code.read(key, keys + index * key.size)
             with code.when(code.compare("icmp ult", own, code.load(key, worst)) | (count > index)):
-                gap = code.variable(code.minimum(index, count - 1))
-                with code.forever() as found:
-                    at = gap.get()
-                    code.leave(found, at.equals(0))
-                    before = code.load(key, best + (at - 1) * key.size)
-                    code.leave(found, code.compare("icmp ule", before, own))
-                    code.store(before, best + at * key.size)
-                    code.store(code.load(I64, places + (at - 1) * 8), places + at * 8)
-                    gap.set(at - 1)
-                code.store(own, best + gap.get() * key.size)
-                code.store(index, places + gap.get() * 8)
+                gap = _make_room(own, best, I64, places, code.minimum(index, count - 1))
+                code.store(own, best + gap * key.size)
+                code.store(index, places + gap * 8)
 
 
 def _by_rank(code: KernelCode, key: Type, keys: Value, length: Value, places: Value, count: Value) -> None:
@@ -128,40 +120,95 @@ def _by_rank(code: KernelCode, key: Type, keys: Value, length: Value, places: Va
 
 
 def _by_digits(
-    code: KernelCode, key: Type, lists: list[Value], length: Value, places: Value, count: Value, bits: int
+    code: KernelCode, sort: Sort, lists: list[Value], length: Value, places: Value, count: Value
 ) -> None:
-    """From the lowest digit up. Each pass moves keys and places to the other pair of `lists`."""
-    counts, width, digits = code.scratch + CACHE_LINE, code.number(bits), code.number(1 << bits)
+    """Wide keys are first sorted by their top digits alone, which mostly leaves few out of order."""
+    key, bits = sort.key, 11 if sort.length >= _LONG else 8
     current = [code.variable(address) for address in lists]
     with code.loop(0, length) as index:
         code.store(code.convert("trunc", code.value(index), I32), lists[1] + index * 4)
-
-    with code.loop(0, 8 * key.size, width) as shift:
-        keys, order, new_keys, new_order = (variable.get() for variable in current)
-
-        def counter(index: Int) -> Value:
-            wide = code.convert("zext", code.read(key, keys + index * key.size), I64)
-            return counts + (code.binary("lshr", wide, shift) & (digits - 1)) * 4
-
-        with code.loop(0, digits, 16) as digit:
-            code.store(code.value(0, I32.times(16)), counts + digit * 4)
-        with code.loop(0, length) as index:
-            code.store(code.load(I32, counter(index)) + 1, counter(index))
-        with code.when(code.convert("zext", code.load(I32, counter(0)), I64) < length):  # else all are alike
-            total = code.variable(code.value(0, I32))
-            with code.loop(0, digits) as digit:
-                start = total.get()
-                total.set(start + code.load(I32, counts + digit * 4))
-                code.store(start, counts + digit * 4)
-            with code.loop(0, length) as index:
-                place = code.load(I32, counter(index))
-                code.store(place + 1, counter(index))
-                to = code.convert("zext", place, I64)
-                code.store(code.read(key, keys + index * key.size), new_keys + to * key.size)
-                code.store(code.read(I32, order + index * 4), new_order + to * 4)
-            for variable, address in zip(current, (new_keys, new_order, keys, order)):
-                variable.set(address)
-
+    lowest, end = code.variable(0), code.value(8 * key.size)
+    if key is I64:
+        end = _bits_that_differ(code.pin(lists[0]), length)
+        telling = sort.length.bit_length() + (12 if sort.dtype.is_float else 2)  # exponents tell little
+        lowest.set(end - code.minimum(end, code.number(round_up(telling, bits))))
+    with code.forever() as done:
+        with code.loop(lowest.get(), end, code.number(bits)) as shift:
+            _by_digit(code, key, current, length, code.value(shift), code.number(1 << bits))
+        code.leave(done, lowest.get().equals(0))
+        _try_insertion(key, current[0].get(), current[1].get(), length, done)
+        lowest.set(0)
     order = current[1].get()
     with code.loop(0, count) as index:
         code.store(code.convert("zext", code.read(I32, order + index * 4), I64), places + index * 8)
+
+
+def _bits_that_differ(keys: Value, length: Value) -> Value:
+    """How many of the low bits it takes to tell 64-bit keys apart."""
+    code = keys.code
+    differences = code.variable(0)
+    with code.loop(0, length) as index:
+        difference = code.binary("xor", code.read(I64, keys + index * 8), code.read(I64, keys))
+        differences.set(differences.get() | difference)
+    return 64 - code.intrinsic("ctlz", differences.get(), code.value(0, BOOL))
+
+
+def _by_digit(
+    code: KernelCode, key: Type, lists: list[Variable], length: Value, shift: Value, digits: Int
+) -> None:
+    """One pass, which moves keys and places to the other pair of `lists`."""
+    counts = code.scratch + CACHE_LINE
+    keys, order, new_keys, new_order = (variable.get() for variable in lists)
+
+    def counter(index: Int) -> Value:
+        wide = code.convert("zext", code.read(key, keys + index * key.size), I64)
+        return counts + (code.binary("lshr", wide, shift) & (digits - 1)) * 4
+
+    with code.loop(0, digits, 16) as digit:
+        code.store(code.value(0, I32.times(16)), counts + digit * 4)
+    with code.loop(0, length) as index:
+        code.store(code.load(I32, counter(index)) + 1, counter(index))
+    with code.when(code.convert("zext", code.load(I32, counter(0)), I64) < length):  # else all are alike
+        total = code.variable(code.value(0, I32))
+        with code.loop(0, digits) as digit:
+            start = total.get()
+            total.set(start + code.load(I32, counts + digit * 4))
+            code.store(start, counts + digit * 4)
+        with code.loop(0, length) as index:
+            place = code.load(I32, counter(index))
+            code.store(place + 1, counter(index))
+            to = code.convert("zext", place, I64)
+            code.store(code.read(key, keys + index * key.size), new_keys + to * key.size)
+            code.store(code.read(I32, order + index * 4), new_order + to * 4)
+        for variable, address in zip(lists, (new_keys, new_order, keys, order)):
+            variable.set(address)
+
+
+def _try_insertion(key: Type, keys: Value, order: Value, length: Value, done: str) -> None:
+    """Leaves for `done` if it gets the lists in order by moving each entry about once."""
+    code = keys.code
+    moves = code.variable(0)
+    with code.forever() as too_many:
+        with code.loop(1, length) as index:
+            own, place = code.load(key, keys + index * key.size), code.load(I32, order + index * 4)
+            gap = _make_room(own, keys, I32, order, index)
+            code.store(own, keys + gap * key.size)
+            code.store(place, order + gap * 4)
+            moves.set(moves.get() + index - gap)
+            code.leave(too_many, moves.get() > length)
+        code.leave(done, code.value(1, BOOL))
+
+
+def _make_room(own: Value, keys: Value, place: Type, places: Value, end: Int) -> Value:
+    """Moves the keys before `end` that are above `own` up by one, with their places. Gives the gap."""
+    code, key = own.code, own.type
+    gap = code.variable(end)
+    with code.forever() as found:
+        at = gap.get()
+        code.leave(found, at.equals(0))
+        before = code.load(key, keys + (at - 1) * key.size)
+        code.leave(found, code.compare("icmp ule", before, own))
+        code.store(before, keys + at * key.size)
+        code.store(code.load(place, places + (at - 1) * place.size), places + at * place.size)
+        gap.set(at - 1)
+    return gap.get()

@@ -1,6 +1,6 @@
 """The contract between core and a device. A backend imports nothing else from adjoin."""
 
-from adjoin.backend.approx import approximate
+from adjoin.backend.approx import approximate, approximate_mostly
 from adjoin.backend.base import VERSION, Backend, Memory, Reduction, Run
 from adjoin.backend.cache import DiskCache
 from adjoin.backend.expr import (
@@ -29,6 +29,6 @@ __all__ = [
     "ALIGNMENT", "COMPARISONS", "HOST", "MATH", "REDUCTIONS", "VERSION", "Access", "Backend", "Buffer",
     "DType", "DiskCache", "Expr", "External", "Integers", "Kernel", "Matrices", "Memory", "Operand", "Pool",
     "Program", "RawLaunch", "Reduction", "Ref", "Run", "Scatter", "Sharing", "Side", "Step", "Store",
-    "Strides", "Sweep", "Work", "approximate", "as_sum", "call", "cast", "const", "dtypes", "identity",
-    "rewrite", "walk",
+    "Strides", "Sweep", "Work", "approximate", "approximate_mostly", "as_sum", "call", "cast", "const",
+    "dtypes", "identity", "rewrite", "walk",
 ]  # fmt: skip

@@ -235,7 +235,12 @@ def _sine_and_cosine(x: Term) -> tuple[Term, Term]:
     quadrant = (turns + 2**61).op("shr", 62).to(dtypes.uint32).unless(small, 0)
     r = (turns.op("shl", 2).view(dtypes.int64).to(x.dtype) * (math.pi / 2**65)).unless(small, abs(x))
     r = r.unless(abs(x).op("eq", math.inf) | x.op("ne", x), math.nan)
-    series = [(-1) ** (n // 2) / math.factorial(n) for n in range(11)]
+    return _in_quadrant(x, r, quadrant, 11)
+
+
+def _in_quadrant(x: Term, r: Term, quadrant: Term, terms: int) -> tuple[Term, Term]:
+    """The sine and the cosine of `x`, whose size is `r` and `quadrant` quarter turns."""
+    series = [(-1) ** (n // 2) / math.factorial(n) for n in range(terms)]
     sine = r * r * r * _polynomial(r * r, series[3::2]) + r
     cosine = _polynomial(r * r, series[::2])
 
@@ -312,3 +317,16 @@ def approximate(node: Expr, float64: bool = True) -> Expr | None:
         return _WIDENED[node.op](*(Term(arg).to(dtypes.float64) for arg in node.args)).to(node.dtype).expr
     formula = _FITTED.get(node.op) or _NARROW.get(node.op)
     return formula(*map(Term, node.args)).expr if formula else None
+
+
+def approximate_mostly(node: Expr) -> tuple[Expr, Expr] | None:
+    """A float64 `sin` or `cos` in plain ops, and the condition for it: a huge angle needs a table."""
+    if node.op not in ("sin", "cos") or node.dtype is not dtypes.float64:
+        return None
+    x, rounder, left = Term(node.args[0]), 1.5 * 2**52, Fraction(2**199, _inverse_pi(200))
+    r, shifted = abs(x), abs(x) * (2 / math.pi) + rounder
+    for bits in 31, 63, 95, 160:  # pi / 2 in pieces so short that their multiples are exact
+        piece = math.ldexp(int(left * 2**bits), -bits)
+        r, left = (shifted - rounder) * -piece + r, left - Fraction(piece)
+    sine, cosine = _in_quadrant(x, r, shifted.view(dtypes.int64), 18)
+    return (sine if node.op == "sin" else cosine).expr, (abs(x) < 2**21).expr

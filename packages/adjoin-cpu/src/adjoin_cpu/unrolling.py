@@ -1,0 +1,84 @@
+"""Products that no tile suits, such as depthwise convolutions, rewritten so that their loops load less.
+
+Neighbouring results are computed together, and a short sum is written out. Equal loads are one expression,
+so a filter's weight, or a pixel that several windows cover, is then loaded once.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adjoin.backend import Access, Expr, Kernel, Store, call, const, dtypes, rewrite
+from adjoin_cpu.layout import merged
+from adjoin_cpu.target import Target
+
+_SHORT = 7
+_FILTER = 9
+"""This many loads that neighbours share show a filter whose sum core has written out."""
+
+
+def unrolled(kernel: Kernel, vector: int, target: Target, generic: bool) -> Kernel:
+    """For a kernel with lanes along the axis `vector`, and no reduction but a sum of products."""
+    split = len(kernel.parallel)
+    if kernel.reductions:
+        loads, enough, most = kernel.reductions[0].args[0].args, 1, min(_SHORT, target.registers // 4)
+    else:
+        loads = tuple(node for node in kernel.nodes if node.op == "load" and vector in kernel.axes[node])
+        enough, most = _FILTER, 4
+    choices = [
+        (copies, axis)
+        for axis in range(generic, split)  # the first axis is likely the batch, whose every size shares code
+        if axis != vector and sum(axis not in kernel.axes[load] for load in loads) >= enough
+        for copies in range(2, most + 1)
+        if kernel.shape[axis] % copies == 0
+    ]
+    if not choices:
+        return kernel
+    copies, axis = max(choices)
+    if vector < split and len(kernel.reduced) > 1 and kernel.reduced[-1] <= _SHORT:
+        kernel = _written_out(kernel)
+    parallel = (*kernel.parallel[:axis], kernel.parallel[axis] // copies, *kernel.parallel[axis + 1 :])
+    stores = [
+        Store(_moved(store.access, axis, copies, i), value)
+        for i in range(copies)
+        for store, value in zip(kernel.stores, _copy([s.value for s in kernel.stores], axis, copies, i))
+    ]
+    return merged(replace(kernel, parallel=parallel, stores=tuple(stores)))
+
+
+def _written_out(kernel: Kernel) -> Kernel:
+    """Each term becomes the sum of those along the last axis, which is left with one point."""
+    axis, count = len(kernel.shape) - 1, kernel.reduced[-1]
+
+    def summed(node: Expr) -> Expr | None:
+        if node.op != "sum":
+            return None
+        terms = [_copy(node.args, axis, count, i)[0] for i in range(count)]
+        return Expr("sum", node.dtype, (functools.reduce(functools.partial(call, "add"), terms),))
+
+    return replace(kernel.rewritten(summed), reduced=(*kernel.reduced[:-1], 1))
+
+
+def _moved(access: Access, axis: int, copies: int, i: int) -> Access:
+    stride = access.strides[axis]
+    strides = (*access.strides[:axis], stride * copies, *access.strides[axis + 1 :])
+    return Access(access.buffer, strides, access.offset + i * stride)
+
+
+def _copy(values: Sequence[Expr], axis: int, copies: int, i: int) -> list[Expr]:
+    """`values` at the position `copies * p + i` along `axis`, where the new position is `p`."""
+
+    def move(node: Expr) -> Expr | None:
+        if node.op == "load":
+            return Expr("load", node.dtype, node.args, _moved(node.attr, axis, copies, i))
+        if node.op == "axis" and node.attr == axis:
+            return call("add", call("mul", node, const(copies, dtypes.int64)), const(i, dtypes.int64))
+        if _is_shift(node) and _is_shift(inner := node.args[0]):
+            return call("add", inner.args[0], const(inner.args[1].attr + node.args[1].attr, dtypes.int64))
+        return None
+
+    return rewrite(values, move)
+
+
+def _is_shift(node: Expr) -> bool:
+    return node.op == "add" and node.dtype is dtypes.int64 and node.args[1].op == "const"
