@@ -6,6 +6,7 @@ import collections
 import contextlib
 import contextvars
 import copy
+import ctypes
 import dataclasses
 import enum
 import functools
@@ -15,6 +16,8 @@ import itertools
 import logging
 import operator
 import os
+import pickle
+import pprint
 import queue
 import random
 import string
@@ -28,6 +31,7 @@ import pytest
 
 import adjoin as aj
 from adjoin import nn, optim
+from adjoin.core.modes import modes
 
 GAIN = 2
 
@@ -779,3 +783,106 @@ def test_objects_that_a_call_makes_belong_to_its_caller():
         result.gain.append(1)
     with pytest.raises(aj.TraceError, match="inside a Plain"):
         aj.compile(lambda x: Plain(x))(aj.ones(()))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda settings, other: 2 if settings == other else 5,
+        lambda settings, other: 2 if settings in [other] else 5,
+        lambda settings, other: 5 - 3 * [settings].count(other),
+        lambda settings, _: int(str(settings)[-3]),
+        lambda settings, _: int(f"{[settings]}"[-4]),
+        lambda settings, _: int(("%s" % settings)[-3]),  # noqa: UP031
+        lambda settings, _: int(pprint.pformat(settings)[-3]),
+    ],
+)
+def test_a_namespace_that_is_compared_or_made_text(read):
+    settings, other = (types.SimpleNamespace(inner=types.SimpleNamespace(gain=2)) for _ in range(2))
+    follows(lambda x: x * read(settings, other), lambda: setattr(settings.inner, "gain", 5))
+
+
+def test_a_counter_in_a_namespace_costs_no_trace():
+    settings, linear = types.SimpleNamespace(gain=2), nn.Linear(1, 1)
+
+    def scale(x, settings):
+        return linear(x) * settings.gain if x.ndim == 1 else x
+
+    for function in lambda x: scale(x, settings), lambda x: x * len(f"{settings.gain}"):
+        f = aj.compile(function)
+        for settings.step in range(3):
+            f(aj.ones(1))
+        assert f.traces == 1
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda holder, pick=operator.attrgetter: sum(map(pick("gain"), [holder])),
+        lambda holder: 5 if b"K\x05" in pickle.dumps(holder, 2) else 2,
+        lambda holder: holder.__getstate__()["gain"],
+    ],
+)
+def test_an_attribute_that_only_c_code_reads(read):
+    holder = Plain(2)
+    follows(lambda x: x * read(holder), lambda: setattr(holder, "gain", 5))
+
+
+def test_a_shared_number_and_a_polynomial():
+    number, line = ctypes.c_int(2), np.polynomial.Polynomial([2])
+    follows(lambda x: x * number.value, lambda: setattr(number, "value", 5))
+    follows(lambda x: x * float(line(1)), lambda: line.coef.fill(5))
+
+
+class WeaklySlotted:
+    __slots__ = ("__weakref__", "gain")
+
+    def __init__(self):
+        self.gain = 2
+
+    def read(self):
+        return self.gain
+
+
+def through_proxy(proxies):
+    try:
+        return proxies[0].gain
+    except ReferenceError:
+        return 5
+
+
+@pytest.mark.parametrize(
+    ("make", "refer", "read"),
+    [
+        (lambda: Plain(2), weakref.ref, lambda reference: reference().gain if reference() else 5),
+        (lambda: np.ones(2), weakref.ref, lambda reference: 5 if reference() is None else len(reference())),
+        (lambda: Plain(2), lambda target: (weakref.proxy(target),), through_proxy),
+        (WeaklySlotted, lambda target: weakref.WeakMethod(target.read), lambda m: m()() if m() else 5),
+        (WeaklySlotted, lambda target: weakref.WeakSet([target]), lambda s: 5 - sum(x.gain + 1 for x in s)),
+    ],
+)
+def test_the_target_of_a_weak_reference_may_die(make, refer, read):
+    held = [make()]
+    reference = refer(held[0])
+    follows(lambda x: x * read(reference), held.clear)
+
+
+def test_the_target_of_a_weak_reference_is_watched_written_and_returned():
+    target = WeaklySlotted()
+    reference = weakref.ref(target)
+    follows(lambda x: x * reference().gain, lambda: setattr(target, "gain", 5))
+    f = aj.compile(lambda x: setattr(reference(), "gain", x * 2) or reference())
+    for i in range(3):
+        assert f(aj.asarray(i)) is target and target.gain.item() == 2 * i
+    settings = type("Settings", (), {"gain": 2})()
+    proxy = weakref.proxy(settings)
+    follows(lambda x: x * proxy.gain, lambda: setattr(type(settings), "gain", 5))
+
+
+def test_the_default_device_from_the_environment(monkeypatch, device, device_name):
+    monkeypatch.setattr(modes, "devices", ())
+    monkeypatch.setenv("ADJOIN_DEVICE", device_name)
+    creating, other, x = aj.compile(lambda: aj.ones(2)), aj.compile(lambda x: x + 1), aj.ones(2)
+    assert creating().device is other(x).device is device
+    monkeypatch.setenv("ADJOIN_DEVICE", "meta")
+    assert (creating().device.name, other(x).device, other.traces) == ("meta", device, 1)

@@ -2,6 +2,7 @@
 
 import dis
 import inspect
+import itertools
 import queue
 import re
 import sys
@@ -22,11 +23,14 @@ _STANDARD = sysconfig.get_path("stdlib")
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 
 _BY_STRING = frozenset({"getattr", "setattr", "hasattr", "delattr"})
-_REFLECTION = frozenset(
-    {"vars", "__dict__", "__getattribute__", "attrgetter", "methodcaller", "asdict", "astuple"}
-)
+_REFLECTION = frozenset({"vars", "attrgetter", "methodcaller", "asdict", "astuple"})
+_REFLECTION |= {"__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
+_SURVEYS = frozenset({"str", "repr", "ascii", "format", "format_map", "__str__", "__repr__", "__format__"})
+_SURVEYS |= {"eq", "ne", "contains", "count", "index", "remove", "__eq__", "__ne__", "__contains__"}
 _VARIABLE_LOADS = "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"
 _SIMPLE_LOADS = (*_VARIABLE_LOADS, "LOAD_GLOBAL", "LOAD_CONST")
+_CONSTANT_LOADS = "LOAD_CONST", "LOAD_SMALL_INT"
+_ATTRIBUTE_STEPS = "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"
 
 
 @cache
@@ -56,9 +60,14 @@ def may_be_reloaded(function: FunctionType) -> bool:
 
 def is_library_container(kind: type) -> bool:
     """Whether unwatched code reads the attributes of such an object for the user, as in a `ChainMap`."""
+    is_polynomial = kind.__module__.startswith("numpy.polynomial.")
     lengths = (vars(base).get("__len__") for base in kind.__mro__ if not inspect.isabstract(base))
-    return issubclass(kind, queue.Queue | threading.Event) or any(
-        isinstance(length, FunctionType) and is_library(length.__code__.co_filename) for length in lengths
+    return (
+        issubclass(kind, queue.Queue | threading.Event)
+        or is_polynomial
+        or any(
+            isinstance(length, FunctionType) and is_library(length.__code__.co_filename) for length in lengths
+        )
     )
 
 
@@ -82,6 +91,10 @@ class Names(NamedTuple):
     """Those that `uses` name."""
     reflects: bool
     """Whether the code may use attributes that it does not spell out."""
+    surveys: bool
+    """Whether it may compare an object with another, or make text of it."""
+    bare: frozenset[str]
+    """The variables and attributes whose values it uses other than to take a plain attribute from."""
 
 
 @lru_cache(4096)
@@ -110,7 +123,29 @@ def names_in(code: CodeType) -> Names:
         uses += [Use(value) for value in code.co_consts if isinstance(value, str)]
     uses += [Use(name) for text in code.co_consts if isinstance(text, str) for name in fields_in(text)]
     parameters = tuple({use.parameter for use in uses if use.parameter})
-    return Names(tuple(globals_), tuple(imports), tuple(dict.fromkeys(uses)), parameters, reflects)
+    pairs = list(itertools.pairwise(step for step in steps if step.opname != "EXTENDED_ARG"))
+    surveys = not _SURVEYS.isdisjoint(code.co_names) or any(_surveys(*pair) for pair in pairs)
+    bare = frozenset(name for pair in pairs for name in _bare(*pair))
+    return Names(
+        tuple(globals_), tuple(imports), tuple(dict.fromkeys(uses)), parameters, reflects, surveys, bare
+    )
+
+
+def _surveys(previous: dis.Instruction, step: dis.Instruction) -> bool:
+    if step.opname in ("COMPARE_OP", "BINARY_OP", "CONTAINS_OP"):
+        is_survey = step.opname == "CONTAINS_OP" or step.argval in ("==", "!=") or "%" in step.argrepr
+        return is_survey and (previous.opname not in _CONSTANT_LOADS or step.is_jump_target)
+    return step.opname.startswith("FORMAT_")
+
+
+def _bare(step: dis.Instruction, following: dis.Instruction) -> list[str]:
+    if "LOAD_" not in step.opname:
+        return []
+    # Strings count too, since `getattr` takes them. From Python 3.13 on, a step may load two variables.
+    names = list(step.argval) if isinstance(step.argval, tuple) else [step.argval]
+    if following.opname in _ATTRIBUTE_STEPS and not following.argval.startswith("__"):
+        names = names[:-1]
+    return [name for name in names if isinstance(name, str)]
 
 
 def fields_in(template: str) -> list[str]:

@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from types import MemberDescriptorType
 from typing import Any
+from weakref import ProxyTypes
+
+from adjoin.jit.weak import target_of
 
 MISSING: Any = object()
 
@@ -92,11 +95,12 @@ class Fields(Namespace):
     def get(self, key: Any) -> Any:
         try:
             return getattr(self.container, key)
-        except (AttributeError, ValueError):  # not set yet
+        except (AttributeError, ValueError, ReferenceError):  # not set yet, or its owner has died
             return MISSING
 
     def write(self, key: Any, value: Any) -> None:
-        _set_attribute(object, self.container, key, value)
+        is_proxy = type(self.container) in ProxyTypes
+        _set_attribute(object, target_of(self.container) if is_proxy else self.container, key, value)
 
     def path_to(self, key: Any) -> str:
         return self.path if key == "cell_contents" else super().path_to(key)

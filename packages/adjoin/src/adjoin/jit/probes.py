@@ -3,6 +3,7 @@
 import gc
 import hashlib
 import operator
+import os
 from collections.abc import Callable
 from logging import Logger
 from typing import Any, NamedTuple
@@ -19,6 +20,14 @@ class Probe(NamedTuple):
     kind: str
 
 
+class Setting(NamedTuple):
+    """Something that a library has looked up for the traced code: `read(source)`."""
+
+    path: str
+    source: Any
+    read: Callable[[Any], object]
+
+
 def digest(array: Any) -> object:
     return array.shape, array.dtype, hashlib.blake2b(array.tobytes(), digest_size=16).digest()
 
@@ -32,7 +41,14 @@ def elements(array: Any) -> object:
     return [plain_token(item) if is_plain(item) else id(item) for item in array.flat]
 
 
-def levels(logger: Logger) -> object:
+DEFAULT_DEVICE = Setting("$ADJOIN_DEVICE", "ADJOIN_DEVICE", os.getenv)
+
+
+def level_of(logger: Logger) -> Setting:
+    return Setting(f"the level of logger {logger.name}", logger, _levels)
+
+
+def _levels(logger: Logger) -> object:
     return logger.disabled, logger.manager.disable, logger.getEffectiveLevel()
 
 

@@ -3,11 +3,11 @@
 import dis
 import sys
 from collections.abc import Iterator
-from logging import Logger
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
 from adjoin.jit.code import Use, names_in
+from adjoin.jit.probes import Setting
 
 
 def _class_of(value: Any) -> type | None:
@@ -36,8 +36,11 @@ class Reach:
         """The attributes that the standard library may have used on its own objects."""
         self.whole: set[type] = set()
         """The classes whose instances it has taken apart, as `dataclasses.replace` does."""
-        self.loggers: list[Logger] = []
-        """Those that were asked for their level."""
+        self.surveys = False
+        """Whether it may have compared objects or made text of them."""
+        self.bare: set[str] = set()
+        """The names whose values may have been handed on."""
+        self.settings: list[Setting] = []
         self.calls: dict[object, None] = {}
         """All that the rest follows from, in order."""
 
@@ -60,6 +63,8 @@ class Reach:
         if code.co_name != "<module>" or any(namespace is known for known in self.codes.values()):
             self.codes[code, id(namespace)] = namespace
         self.all_attributes |= names.reflects
+        self.surveys |= names.surveys and not str(namespace.get("__name__")).startswith("adjoin.")
+        self.bare |= names.bare
         for use in uses:
             if kind := use.parameter and kinds[use.parameter]:
                 self._read.add((use.name, kind))
@@ -83,6 +88,7 @@ class Reach:
         found = [use.name for use in names.uses]
         self._read_by_standard.update(found)
         self._read.update((name, kind) for name in found for kind in kinds)
+        self.surveys |= SimpleNamespace in kinds
         # A `cached_property` only looks up the name that its caller has spelled out.
         if names.reflects and frame.f_globals.get("__name__") != "functools":
             self.whole |= kinds
@@ -92,12 +98,18 @@ class Reach:
         """As `add`, for attributes that are named in data, as in a template or an `attrgetter`."""
         self._read.update((name, None) for name in found)
         self.attributes.update(found)
+        self.bare.update(found)
         return found
 
-    def add_logger(self, logger: Logger) -> None:
-        if logger not in self.calls:
-            self.calls[logger] = None
-            self.loggers.append(logger)
+    def add_setting(self, setting: Setting) -> None:
+        if setting not in self.calls:
+            self.calls[setting] = None
+            self.settings.append(setting)
+
+    def may_survey(self, path: str) -> bool:
+        """Whether the object at `path` may have been compared or made text, which reads all of it."""
+        names = path.removeprefix("self.").split(".")
+        return self.surveys and not (all(map(str.isidentifier, names)) and self.bare.isdisjoint(names))
 
     def reads(self, kind: type | None, name: str, value: Any) -> bool:
         """Whether the code may use `value`, held by an instance of `kind`, or else by a class or module."""

@@ -6,6 +6,7 @@ token; two snapshots with equal tokens lead to the same trace, on their own tens
 """
 
 import array
+import ctypes
 import functools
 import gc
 import io
@@ -39,9 +40,10 @@ from adjoin.core.modes import modes
 from adjoin.core.tensor import Tensor
 from adjoin.jit.code import fields_in, is_library, is_library_container, is_own, may_be_reloaded, names_in
 from adjoin.jit.places import ClassNamespace, ContextCell, Elements, Fields, Namespace, Place, Tags, slots_of
-from adjoin.jit.probes import Cache, Probe, digest, elements, levels, progress
+from adjoin.jit.probes import Cache, Probe, digest, elements, progress
 from adjoin.jit.reach import Reach
 from adjoin.jit.tokens import is_plain, plain_token, tensor_token
+from adjoin.jit.weak import REFERENCES, WeakEntry, class_of_target, read_target, target_of
 from adjoin.ops.kernel import Elementwise
 
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -55,6 +57,9 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _C_METHODS = BuiltinMethodType, MethodWrapperType
 _GETTERS = operator.attrgetter, operator.methodcaller
+_REFLECTORS = set(map(id, (getattr, vars, *_GETTERS, pickle.dump, pickle.dumps, pickle.Pickler)))
+"""Under whatever name the code calls them, these read attributes that it does not spell out."""
+_BUFFERS = bytearray, array.array, memoryview, ctypes._SimpleCData, ctypes.Array, ctypes.Structure
 _CELL = ("cell_contents",)
 _CACHED = type(functools.cache(len))
 _SEALED = "adjoin.jit.", "logging"
@@ -82,7 +87,10 @@ class Snapshot:
         self.shared: set[Tensor] = set()
         """The tensors that more than one path leads to."""
         self._earlier = earlier
-        self.seen: dict[int, tuple[int, Any]] = {}
+        self.seen: dict[int, Any] = {}
+        """By each object's id, the number of its token and the object."""
+        self._weak: set[int] = set()
+        """The ids of the targets of weak references."""
         self._queue: deque[tuple[Any, str]] = deque((value, path) for path, value in roots.items())
         self._waiting: dict[str, list[tuple[Place, type | None]]] = {}
         """For each name, the places and their owners' classes where no code has used it yet."""
@@ -90,9 +98,9 @@ class Snapshot:
         self._drain()
         for (code, _), namespace in reach.codes.items():
             self._follow_globals(code, namespace)
-        for logger in reach.loggers:
-            self.paths.append(f"the level of logger {logger.name}")
-            self.tokens.append(self._probe(logger, self.paths[-1], levels, "data"))
+        for path, source, read in reach.settings:
+            self.paths.append(path)
+            self.tokens.append(self._probe(source, path, read, "data"))
         self._earlier = None
 
     def extend(self, frame: FrameType) -> None:
@@ -198,7 +206,9 @@ class Snapshot:
     def _drain(self) -> None:
         while self._queue:
             value, path = self._queue.popleft()
-            if is_plain(value):
+            if issubclass(type(value), REFERENCES):  # first, since any other question would reach the target
+                token = self._visit_reference(value, path)
+            elif is_plain(value):
                 token = plain_token(value)
                 if type(value) is str and "{" in value:
                     self._offer_again(self.reach.add_names(fields_in(value)))
@@ -208,10 +218,31 @@ class Snapshot:
                 token = "the same as", self.seen[id(value)][0]
                 self._share(value)
             else:
-                self.seen[id(value)] = len(self.tokens), value
+                entry = len(self.tokens), value
+                self.seen[id(value)] = WeakEntry(*entry) if id(value) in self._weak else entry
                 token = self._visit(value, path)
+            if issubclass(type(value), SimpleNamespace) and self.reach.may_survey(path):
+                self._follow_whole(value)
             self.tokens.append(token)
             self.paths.append(path)
+
+    def _follow_whole(self, namespace: SimpleNamespace) -> None:
+        """Its `==` and its `repr` are C, so no code names the attributes that they read."""
+        if (place := self.places[id(vars(namespace))]).watched is not None:
+            self._follow_all(place)
+
+    def _visit_reference(self, reference: Any, path: str) -> object:
+        if (target := target_of(reference)) is not None:
+            self._weak.add(id(target))
+            self._queue.append((target, path))
+        if type(reference) not in weakref.ProxyTypes and id(reference) not in self.seen:
+            self.seen[id(reference)] = len(self.tokens), reference
+            self._visit_object(reference, path)  # a subclass has attributes
+        return type(reference), self._probe(reference, path, class_of_target, "data")
+
+    def _held(self, value: Any) -> Any:
+        """`value`, in a form that keeps it alive no longer than the user's data does."""
+        return weakref.proxy(value) if id(value) in self._weak else value
 
     def _share(self, value: Any) -> None:
         if isinstance(value, Tensor):
@@ -234,7 +265,7 @@ class Snapshot:
             return kind
         if kind in _GETTERS:
             self._offer_again(self.reach.add_names(re.findall(r"\w+", repr(value))))
-        if value is getattr or value is vars:
+        if id(value) in _REFLECTORS:
             self.reach.all_attributes = True
         if kind in _C_METHODS and not isinstance(value.__self__, ModuleType | None):
             self._queue.append((value.__self__, path))
@@ -247,7 +278,7 @@ class Snapshot:
         if isinstance(value, set | frozenset):
             self._queue += [(member, f"a member of {path}") for member in value if not is_plain(member)]
             return self._probe(value, path, frozenset, "data")
-        if isinstance(value, bytearray | array.array | memoryview):
+        if isinstance(value, _BUFFERS):
             return self._probe(value, path, bytes, "data")
         if isinstance(value, Elementwise):
             if type(value) is not Elementwise:  # a user's, which may read from outside
@@ -268,9 +299,10 @@ class Snapshot:
 
     def _probe(self, value: Any, path: str, read: Callable[[Any], object], kind: str) -> object:
         earlier = self._earlier and self._earlier.probes.get(id(value))
-        probe = self.probes[id(value)] = earlier or Probe(
-            path, functools.partial(read, value), read(value), kind
-        )
+        again = functools.partial(read, value)
+        if id(value) in self._weak:
+            again = functools.partial(read_target, read, weakref.ref(value))
+        probe = self.probes[id(value)] = earlier or Probe(path, again, read(value), kind)
         return probe.before if kind == "data" else None
 
     def _visit_function(self, function: FunctionType, path: str) -> None:
@@ -284,7 +316,9 @@ class Snapshot:
             names = tuple(name for name in ("__defaults__", "__kwdefaults__") if getattr(function, name))
             names += ("__code__",) if may_be_reloaded(function) else ()
             if names:
-                self._follow_all(self._place(-id(function), lambda: Fields(function, path, names)))
+                self._follow_all(
+                    self._place(-id(function), lambda: Fields(self._held(function), path, names))
+                )
             if vars(function) or may_be_reloaded(function):
                 self._follow_named(self._place(id(vars(function)), lambda: Namespace(vars(function), path)))
 
@@ -312,13 +346,13 @@ class Snapshot:
         elif isinstance(value, _GENERATORS):
             self._probe(value, path, pickle.dumps, "generator")
         elif isinstance(value, ContextVar):
-            self._follow_all(self._place(id(value), lambda: Fields(ContextCell(value), path, _CELL)))
+            self._follow_all(
+                self._place(id(value), lambda: Fields(ContextCell(value), f"{path}.get()", _CELL))
+            )
         elif kind is _CACHED:
             self.caches.append(Cache(value, path))
         elif isinstance(value, MappingView):
             self._queue += [(inner, path) for inner in gc.get_referents(value)]
-        elif isinstance(value, weakref.ref):
-            self._queue.append((value(), path))
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
             self.iterators[path] = value
             if not isinstance(value, GeneratorType) and not hasattr(value, "__dict__"):
@@ -330,7 +364,7 @@ class Snapshot:
         is_open = not kind.__module__.startswith(_SEALED)
         attributes = getattr(value, "__dict__", None)
         if isinstance(attributes, dict):
-            self.owners.append(value)
+            self.owners.append(self._held(value))
             place = self._place(id(attributes), lambda: Namespace(attributes, path))
             if is_library_container(kind):
                 self._follow_all(place)
@@ -338,7 +372,9 @@ class Snapshot:
                 self._follow_named(place, kind, is_open)
                 self._follow(place, "__wrapped__")
         if slots := slots_of(kind):
-            self._follow_named(self._place(-id(value), lambda: Fields(value, path, slots)), kind, is_open)
+            self._follow_named(
+                self._place(-id(value), lambda: Fields(self._held(value), path, slots)), kind, is_open
+            )
         by_content = size is not None or isinstance(value, SimpleNamespace) or nest.container(value)
         return (kind, size) if by_content else (kind, id(value))
 

@@ -13,11 +13,12 @@ from adjoin.core.value import Spec
 _PLAIN = frozenset(
     {type(None), bool, int, float, complex, str, bytes, range, slice, type(...), DType, Device}
 )
+_NUMPY = np.number, np.bool_, np.str_, np.dtype
 
 
 def is_plain(value: Any) -> bool:
     """Whether `value` is immutable, and told from others by its `plain_token`."""
-    return type(value) in _PLAIN or isinstance(value, np.number | np.bool_ | np.str_ | np.dtype)
+    return type(value) in _PLAIN or issubclass(type(value), _NUMPY)  # a dead proxy has no `__class__`
 
 
 def plain_token(value: Any) -> object:

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from adjoin.core.device import device
 from adjoin.core.graph import TraceError
 from adjoin.core.modes import modes
 from adjoin.jit.code import is_library, is_standard
 from adjoin.jit.places import Namespace, Place
+from adjoin.jit.probes import DEFAULT_DEVICE, level_of
 from adjoin.jit.reach import Reach
 from adjoin.jit.snapshot import Snapshot, tensors_in
 
@@ -120,12 +122,14 @@ class Watch:
         elif event == "call" and _is_aside(frame):
             self._aside = frame, ("return",)
             if frame.f_code.co_qualname in ("Logger.isEnabledFor", "Logger.getEffectiveLevel"):
-                self.snapshot.reach.add_logger(frame.f_locals["self"])
+                self.snapshot.reach.add_setting(level_of(frame.f_locals["self"]))
         elif event == "call":
             filename = frame.f_code.co_filename
             if frame.f_code is TraceError.__init__.__code__:
                 # Code that catches it goes on in another way than it would eagerly.
                 self._refusal = self._refusal or f"{_user_line(frame)}: {frame.f_locals['message']}"
+            if frame.f_code is device.__code__ and frame.f_locals["name"] is None and not modes.devices:
+                self.snapshot.reach.add_setting(DEFAULT_DEVICE)
             if is_standard(filename) and _serves_user(frame):
                 self.snapshot.hand_over(frame)
             if is_library(filename) or _is_generated(frame):
