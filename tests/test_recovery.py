@@ -14,6 +14,7 @@ import pytest
 
 import adjoin as aj
 from adjoin import nn, optim
+from adjoin.backend import NoRoomError
 from adjoin.core.modes import modes
 
 STEPS = int(os.environ.get("ADJOIN_TEST_STEPS", "400"))
@@ -110,6 +111,34 @@ def test_scratch_memory_and_cycles_are_freed_before_giving_up(limit, device):
     del cycle
     assert not aj.zeros(2**26 - 2**19, dtype=aj.bool)[-1]
     assert (f(x).item(), f.traces) == (expected, 1)
+
+
+@pytest.mark.parametrize("needed", [2**19, 2**23])
+def test_memory_that_a_backend_takes_for_a_program(needed, limit, device, monkeypatch):
+    x, link, held = aj.ones((512, 512)), device.backend.link, []
+
+    def taking(program, fixed):
+        try:
+            held.append(device.backend.allocate(needed))
+        except MemoryError:
+            raise NoRoomError(f"{needed:,} bytes were asked for") from None
+        return link(program, fixed)
+
+    limit(2**22)
+    cycle = [aj.zeros(2**22 - 2**18, dtype=aj.bool)]
+    cycle.append(cycle)
+    del cycle
+    monkeypatch.setattr(device.backend, "link", taking)
+    f = aj.compile(lambda x: x[0, :2] + 1)
+    if needed < 2**22:
+        result = f(x)
+        monkeypatch.undo()
+        assert result.tolist() == [2, 2]
+    else:
+        with pytest.raises(
+            MemoryError, match=r"out of memory: 8,388,608 bytes were asked for, with .* in use"
+        ):
+            f(x)
 
 
 # Ctrl-C

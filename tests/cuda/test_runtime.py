@@ -84,7 +84,7 @@ def test_memory_is_counted_and_running_out_is_survived(cuda):
     backend = CudaBackend()
     part = backend.offset(backend.allocate(1 << 20), 256)
     assert backend.memory()[:2] == (1 << 20, 1 << 20)
-    with pytest.raises(MemoryError, match="no room"):
+    with pytest.raises(MemoryError, match="bytes were asked for"):
         backend.allocate(1 << 46)
     del part
     assert backend.memory() == (0, 1 << 20, 1 << 20)

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from adjoin.backend import External, Operand, Ref, Strides, dtypes
 from adjoin_cuda.codegen import Attention, Target, hopper
 from adjoin_cuda.codegen.attention import LARGEST_HEAD
-from adjoin_cuda.cudnn import Array, Cudnn, Plan
-from adjoin_cuda.operands import dense, padded
+from adjoin_cuda.cudnn import Array, Cudnn, Plan, can_address
+from adjoin_cuda.operands import MOST_BATCHES, dense, padded, span
 from adjoin_cuda.tasks import Recipe
 
 OPS = {
@@ -23,6 +23,8 @@ _LARGE = 2**29
 """From this many multiplications in the scores on, throughput matters more than latency."""
 _CUDNN_TILE = 128
 _NARROW_HEAD = 32
+_MOST_WORKSPACE = 1 << 30
+"""cuDNN's repeatable gradient may store all the scores, and generated kernels store none."""
 
 
 def claim(
@@ -48,11 +50,11 @@ def claim(
     plain = not mask and min(queries, keys) >= _CUDNN_TILE and scale > 0
     is_large, backward = math.prod(q.shape) * keys >= _LARGE, op == "attention_grad"
     ours = target.arch == hopper.ARCH and (backward or max(sizes) <= _NARROW_HEAD)
-    if plain and ((is_large and not ours) or max(sizes) > LARGEST_HEAD):
+    fits = max(q.shape[:2]) <= MOST_BATCHES and can_address(arrays)
+    if plain and fits and ((is_large and not ours) or max(sizes) > LARGEST_HEAD):
         library = cudnn()
-        if plan := library and _plan(
-            library, op, arrays[: len(inputs)], arrays[len(inputs) :], causal, scale
-        ):
+        plan = library and _plan(library, op, arrays[: len(inputs)], arrays[len(inputs) :], causal, scale)
+        if plan and (plan.workspace <= _MOST_WORKSPACE or max(sizes) > LARGEST_HEAD):
             return External(f"cudnn {op}", plan, wanted, results, padded(plan.workspace))
     if max(sizes) > LARGEST_HEAD or max(queries, keys) >= 2**30:
         return None
@@ -79,8 +81,7 @@ def _wanted(operand: Operand) -> Strides | None:
 
 def _result(operand: Operand) -> Strides:
     """The suggested strides if they are those of a larger array, and the heads inside otherwise."""
-    span = sum((size - 1) * stride for size, stride in zip(operand.shape, operand.strides)) + 1
-    if span > math.prod(operand.shape) and _wanted(operand) is None:
+    if span(operand.shape, operand.strides) > math.prod(operand.shape) and _wanted(operand) is None:
         return operand.strides
     return dense(operand.shape, _HEADS_INSIDE if len(operand.shape) == 4 else None)
 

@@ -47,7 +47,11 @@ class CudaBackend(Backend):
         return Buffer(buffer.address + start, buffer)
 
     def upload(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
-        self._copies.upload(buffer, data)
+        try:
+            self._copies.upload(buffer, data)
+        except MemoryError:  # the first large upload takes memory from the driver
+            self._pool.empty_cache()
+            self._copies.upload(buffer, data)
 
     def download(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
         self._copies.download(buffer, data)
@@ -59,6 +63,13 @@ class CudaBackend(Backend):
         return self._pool.memory()
 
     def link(self, program: Program, fixed: Mapping[int, Buffer]) -> Run:
+        try:
+            return self._link(program, fixed)
+        except MemoryError:  # the driver needs memory for kernels and graphs
+            self._pool.empty_cache()
+        return self._link(program, fixed)
+
+    def _link(self, program: Program, fixed: Mapping[int, Buffer]) -> Run:
         self.context.enter()
         if program.generic or not program.steps:
             return eager.link(self.context, program, fixed)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from adjoin.backend import External, Operand, dtypes
-from adjoin_cuda.cudnn import Array, Cudnn
+from adjoin_cuda.cudnn import Array, Cudnn, can_address
 from adjoin_cuda.operands import CHANNELS_LAST, dense, padded
 
 OPS = {
@@ -19,6 +19,8 @@ def claim(
     cudnn: Cudnn, op: str, inputs: Sequence[Operand], outputs: Sequence[Operand], attrs: Mapping[str, Any]
 ) -> External | None:
     arrays = [Array(each.shape, dense(each.shape, CHANNELS_LAST), each.dtype) for each in (*inputs, *outputs)]
+    if not can_address(arrays):
+        return None
     geometry = {name: list(attrs[name]) for name in ("padding", "stride", "dilation")}
     method, *names = OPS[op]
 

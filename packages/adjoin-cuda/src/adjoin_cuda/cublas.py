@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from adjoin.backend import DType, External, Operand, Strides, dtypes
 from adjoin_cuda import wheels
-from adjoin_cuda.operands import aligned, dense, padded
+from adjoin_cuda.operands import MOST_BATCHES, MOST_ELEMENTS, aligned, dense, padded
 
 # Values of the enumerations in library_types.h, cublas_api.h and cublasLt.h.
 _TYPES = {dtypes.float32: 0, dtypes.float64: 1, dtypes.float16: 2, dtypes.bfloat16: 14}
@@ -23,13 +23,17 @@ _MAX_WORKSPACE, _REDUCTION_SCHEMES, _ALIGNMENTS = 1, 3, (5, 6, 7, 8)
 _REDUCE_IN_COMPUTE_TYPE = 2
 
 _WORKSPACE_LIMIT = 32 << 20
-_MOST_BATCHES = 65535
 
 
 class _Choice(ctypes.Structure):
     """cublasLtMatmulHeuristicResult_t."""
 
-    _fields_ = (("algorithm", c_uint64 * 8), ("workspace", c_size_t), ("rest", c_int32 * 6))
+    _fields_ = (
+        ("algorithm", c_uint64 * 8),
+        ("workspace", c_size_t),
+        ("state", c_int32),
+        ("rest", c_int32 * 5),
+    )
 
 
 class Matrix(NamedTuple):
@@ -88,7 +92,12 @@ class Cublas:
             wanted.append(None if bias.aligned and bias.strides == (1,) else (1,))
         (*batches, m, k), n = a.shape, b.shape[-1]
         batch = math.prod(batches)
-        if batch > _MOST_BATCHES or max(m, n, k, *(each.pitch for each in matrices)) >= 2**31:
+        if batch > MOST_BATCHES or max(m, n, k, *(each.pitch for each in matrices)) > MOST_ELEMENTS:
+            return None
+        # For a float32 matrix that takes more room, cuBLASLt 13.6 chooses an algorithm that then fails.
+        lines = (k if matrices[0].transposed else m), (n if matrices[1].transposed else k)
+        room = max(count * each.pitch for count, each in zip(lines, matrices))
+        if a.dtype is dtypes.float32 and room > MOST_ELEMENTS:
             return None
         plan = self._plan(Problem(a.dtype, batch, m, n, k, matrices[0], matrices[1], bias is not None, tf32))
         if plan is None:
@@ -154,7 +163,7 @@ class Cublas:
             self._handle, operation, *layouts, layouts[2], preference, 1, byref(choice), byref(count)
         )
         self._call("cublasLtMatmulPreferenceDestroy", preference)
-        if status or not count.value:
+        if status or not count.value or choice.state:
             return None
         return _Plan(self._library, self._handle, operation, layouts, choice, problem)
 

@@ -4,22 +4,28 @@ import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from ctypes import c_void_p
 from typing import Any, NamedTuple
 
 from adjoin.backend import DiskCache, DType, Strides
 from adjoin_cuda import wheels
 from adjoin_cuda.codegen import Target
-from adjoin_cuda.operands import aligned
+from adjoin_cuda.operands import MOST_ELEMENTS, aligned, span
 
 _TYPES = {"float16": "HALF", "bfloat16": "BFLOAT16", "float32": "FLOAT"}
+_REFUSALS = "CUDNN_STATUS_NOT_SUPPORTED", "CUDNN_STATUS_BAD_PARAM"
 
 
 class Array(NamedTuple):
     shape: tuple[int, ...]
     strides: Strides
     dtype: DType
+
+
+def can_address(arrays: Sequence[Array]) -> bool:
+    """Whether 32-bit indices reach all their elements. Some engines accept more, and then fail."""
+    return all(span(array.shape, array.strides) <= MOST_ELEMENTS for array in arrays)
 
 
 def _load_frontend() -> Any:
@@ -65,12 +71,23 @@ class Cudnn:
             if key not in self._plans:
                 graph = self._restore(repr(key)) if keep else None
                 if graph is None:
-                    with contextlib.suppress(self.frontend.cudnnGraphNotSupportedError):
+                    with self._may_decline():
                         graph = self._build(inputs, outputs, define, avoid)
                     if keep and graph is not None:
                         self._cache.put(repr(key), bytes(graph.serialize()))
                 self._plans[key] = None if graph is None else Plan(self, graph)
             return self._plans[key]
+
+    @contextlib.contextmanager
+    def _may_decline(self) -> Iterator[None]:
+        """The frontend's refusals have a class of their own. Those of cuDNN itself show only in the text."""
+        try:
+            yield
+        except self.frontend.cudnnGraphNotSupportedError:
+            pass
+        except RuntimeError as error:
+            if not any(status in str(error) for status in _REFUSALS):
+                raise
 
     def _restore(self, key: str) -> Any:
         if saved := self._cache.get(key):

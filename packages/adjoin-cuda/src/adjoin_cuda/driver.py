@@ -6,6 +6,8 @@ import sys
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
+from adjoin.backend import NoRoomError
+
 OUT_OF_MEMORY = 2
 _NOT_INITIALIZED = 3
 _NO_DEVICE = 100
@@ -79,7 +81,7 @@ def _describe(cuda: ctypes.CDLL, status: int) -> str:
 
 def check(status: int, what: str) -> None:
     if status:
-        kind = MemoryError if status == OUT_OF_MEMORY else RuntimeError
+        kind = NoRoomError if status == OUT_OF_MEMORY else RuntimeError
         raise kind(f"{what} failed with CUDA {_describe(library(), status)}")
 
 

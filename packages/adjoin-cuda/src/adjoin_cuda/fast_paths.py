@@ -36,6 +36,8 @@ class FastPaths:
     def claim(
         self, op: str, inputs: Sequence[Operand], outputs: Sequence[Operand], attrs: Mapping[str, Any]
     ) -> External | None:
+        if not all(output.aligned for output in outputs):  # core suggests a place inside a larger array
+            return None
         tensor_cores = self._target.arch >= 80  # of the kind that generated kernels use
         if op in attention.OPS:
             return (

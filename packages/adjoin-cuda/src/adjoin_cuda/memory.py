@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from adjoin.backend import Memory
+from adjoin.backend import Memory, NoRoomError
 from adjoin_cuda import driver
 from adjoin_cuda.context import Context
 
@@ -48,13 +48,16 @@ class Pool:
         try:
             chunk = self._chunks.malloc(size)
         except (MemoryError, OverflowError):
-            raise MemoryError(
-                f"the card has no room for {size:,} bytes; adjoin holds {self.used:,}"
-            ) from None
+            raise NoRoomError(f"{size:,} bytes were asked for") from None
         self.used += size
         if self.used > self.peak:
             self.peak = self.used
         return _Allocation(chunk, self, size)
+
+    def empty_cache(self) -> None:
+        """Gives unused blocks back to the driver, which cannot take them by itself."""
+        self._context.enter()
+        self._chunks.free_all_blocks()
 
     def memory(self) -> Memory:
         return Memory(self.used, self.peak, self._chunks.free_bytes())

@@ -6,6 +6,9 @@ from adjoin.backend import Strides
 
 WORKSPACE_ALIGNMENT = 256
 CHANNELS_LAST = (0, 2, 3, 1)
+MOST_ELEMENTS = 2**31 - 1
+MOST_BATCHES = 65535
+"""Libraries put a batch on an axis of the grid that has room for no more."""
 
 
 def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> Strides:
@@ -15,6 +18,11 @@ def dense(shape: Sequence[int], order: Sequence[int] | None = None) -> Strides:
         strides[axis] = size
         size *= shape[axis]
     return tuple(strides)
+
+
+def span(shape: Sequence[int], strides: Strides) -> int:
+    """The elements from an array's first to its last."""
+    return sum((size - 1) * abs(stride) for size, stride in zip(shape, strides)) + 1
 
 
 def padded(workspace: int) -> int:

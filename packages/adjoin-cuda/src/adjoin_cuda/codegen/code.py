@@ -11,6 +11,7 @@ from adjoin.backend import Access, DType, Kernel, dtypes
 from adjoin_cuda.codegen.scalars import ctype, literal
 
 THREADS = 256
+MOST_BLOCKS = 2**31 - 1
 
 
 class Target(NamedTuple):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from adjoin.backend import Kernel, Matrices, as_sum
 from adjoin_cuda.codegen import hopper, loops, scalars, slices
-from adjoin_cuda.codegen.code import Routine, Target
+from adjoin_cuda.codegen.code import MOST_BLOCKS, Routine, Target
 from adjoin_cuda.codegen.direct import Direct
 from adjoin_cuda.codegen.matrices import Frame
 from adjoin_cuda.codegen.point import Point, pack_type
@@ -37,7 +37,8 @@ def generate(kernel: Kernel, target: Target, generic: bool) -> Routine:
     kernel = slices.stacked(kernel) if together > 1 else kernel
     shape = Matrices(kernel)
     left, right = shape.sides
-    if not left.axes or (left.rows * right.rows <= 16 and not generic):
+    is_tiny = left.rows * right.rows <= 16 and not generic
+    if not left.axes or is_tiny or shape.batch > MOST_BLOCKS:  # each matrix would take a block
         return loops.generate(kernel.rewritten(as_sum), target, generic)
     if not generic and hopper.applies(kernel, target):
         return hopper.generate(kernel, target)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import NamedTuple
 
-from adjoin_cuda.codegen.code import Routine, TensorMap
+from adjoin_cuda.codegen.code import MOST_BLOCKS, Routine, TensorMap
 
 
 class Source(NamedTuple):
@@ -54,6 +54,10 @@ def assemble(routines: Sequence[Routine]) -> Launch:
             call = f"run{i}(all.of{i}[0], {block});"
         calls.append(call if run is runs[-1] else f"if (blockIdx.x < {blocks}) return {call}")
 
+    if blocks > MOST_BLOCKS:  # ctypes would drop the high bits, and most of the work with them
+        raise ValueError(
+            f"a kernel needs {blocks:,} blocks, and CUDA allows {MOST_BLOCKS:,}; split the batch"
+        )
     first, dispatch = routines[0], "\n    ".join(calls)
     bounds = f"__launch_bounds__({first.threads}{f', {first.resident}' * bool(first.resident)})"
     cluster = f" __cluster_dims__({first.cluster})" * (first.cluster > 1)

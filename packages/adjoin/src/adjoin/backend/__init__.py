@@ -1,7 +1,7 @@
 """The contract between core and a device. A backend imports nothing else from adjoin."""
 
 from adjoin.backend.approx import approximate, approximate_mostly
-from adjoin.backend.base import VERSION, Backend, Memory, Reduction, Run
+from adjoin.backend.base import VERSION, Backend, Memory, NoRoomError, Reduction, Run
 from adjoin.backend.cache import DiskCache
 from adjoin.backend.expr import (
     COMPARISONS,
@@ -27,8 +27,8 @@ from adjoin.core.dtypes import DType
 
 __all__ = [
     "ALIGNMENT", "COMPARISONS", "HOST", "MATH", "REDUCTIONS", "VERSION", "Access", "Backend", "Buffer",
-    "DType", "DiskCache", "Expr", "External", "Integers", "Kernel", "Matrices", "Memory", "Operand", "Pool",
-    "Program", "RawLaunch", "Reduction", "Ref", "Run", "Scatter", "Sharing", "Side", "Step", "Store",
-    "Strides", "Sweep", "Work", "approximate", "approximate_mostly", "as_sum", "call", "cast", "const",
-    "dtypes", "identity", "rewrite", "walk",
+    "DType", "DiskCache", "Expr", "External", "Integers", "Kernel", "Matrices", "Memory", "NoRoomError",
+    "Operand", "Pool", "Program", "RawLaunch", "Reduction", "Ref", "Run", "Scatter", "Sharing", "Side",
+    "Step", "Store", "Strides", "Sweep", "Work", "approximate", "approximate_mostly", "as_sum", "call",
+    "cast", "const", "dtypes", "identity", "rewrite", "walk",
 ]  # fmt: skip

@@ -29,6 +29,10 @@ class Memory(NamedTuple):
     cached: int
 
 
+class NoRoomError(MemoryError):
+    """From a `link` that needs memory of its own. Core frees what it can, and tries once more."""
+
+
 class Reduction(NamedTuple):
     """The outline of a reduction, for a backend to say how it wants it run."""
 

@@ -19,6 +19,7 @@ from adjoin.backend import (
     rewrite,
 )
 from adjoin.core.device import Device, unsupported
+from adjoin.core.memory import link_with_room
 from adjoin.core.modes import modes
 from adjoin.partial.host import run_on_host
 from adjoin.partial.integers import without_lacking_integers
@@ -36,7 +37,7 @@ def link(device: Device, program: Program, fixed: Mapping[int, Buffer]) -> Run:
         if lack:
             lacks[i] = lack
     if not lacks:
-        return backend.link(replace(program, steps=tuple(steps)), fixed)
+        return link_with_room(device, replace(program, steps=tuple(steps)), fixed)
 
     parts: list[Step | Run] = []
     for on_host, group in itertools.groupby(range(len(steps)), lacks.__contains__):
@@ -45,7 +46,7 @@ def link(device: Device, program: Program, fixed: Mapping[int, Buffer]) -> Run:
             parts += [steps[i] for i in numbers]
         else:
             own = tuple(_renumbered(steps[i], numbers[0]) for i in numbers)
-            parts.append(backend.link(replace(program, steps=own), fixed))
+            parts.append(link_with_room(device, replace(program, steps=own), fixed))
     first = min(lacks)
 
     def run(given: Sequence[Buffer]) -> None:
