@@ -99,6 +99,7 @@ def test_a_flat_dict_is_plain_aligned_safetensors_and_keeps_its_order(path):
     assert plain(round_trip(path, flat)) == plain(flat)
     size = int.from_bytes(path.read_bytes()[:8], "little")
     header = json.loads(path.read_bytes()[8 : 8 + size])
+    assert header.pop("__metadata__")["format"] == "pt"
     assert list(header) == list(flat)
     assert all((size + header[name]["data_offsets"][0]) % flat[name].dtype.itemsize == 0 for name in flat)
 
@@ -303,7 +304,14 @@ def test_a_bad_file_is_refused_with_its_name_and_the_cause(path, case):
         aj.load(path)
 
 
-@pytest.mark.parametrize("write", [aj.save, lambda path, nest: np.savez_compressed(path, **nest["model"])])
+@pytest.mark.parametrize(
+    "write",
+    [
+        aj.save,
+        lambda path, nest: aj.save(path, nest["model"]),
+        lambda path, nest: np.savez_compressed(path, **nest["model"]),
+    ],
+)
 def test_no_damage_goes_unseen(tmp_path, write):
     path = tmp_path / "run.npz"
     write(path, {"model": {"weight": np.arange(6, dtype="f4").reshape(2, 3)}, "step": 12})

@@ -43,11 +43,12 @@ class Checksum:
 
 
 def take_apart(nest: Any) -> tuple[dict[str, Array], dict[str, str]]:
-    """The arrays in `nest` by name, and the metadata but for its checksum. A flat dict has none."""
+    """The arrays in `nest` by name, and the metadata, with room for the checksum."""
     arrays: dict[str, Array] = {}
     encoded = _encode(nest, (), arrays)
     if encoded == {"dict": [[name, {"tensor": name}] for name in arrays]}:
-        return arrays, {}
+        # Hugging Face's loaders refuse a file that has metadata but no format.
+        return arrays, {"format": "pt", CHECKSUM_KEY: "0" * 8}
     text = json.dumps(encoded, separators=(",", ":"))
     return arrays, {_VERSION_KEY: VERSION, CHECKSUM_KEY: "0" * 8, _NEST_KEY: text}
 

@@ -34,16 +34,14 @@ def save(path: str | os.PathLike[str], nest: Any) -> None:
         for name in order:
             data = np.asarray(arrays[name], _dtype(name, arrays[name]).numpy, order="C")
             file.write(data.reshape(-1).view(np.uint8).data)
-            if metadata:
-                checksum.add(name, data)
+            checksum.add(name, data)
             del data
-        if metadata:
-            file.seek(8)
-            file.write(_header(arrays, order, metadata | {CHECKSUM_KEY: str(checksum)}))
+        file.seek(8)
+        file.write(_header(arrays, order, metadata | {CHECKSUM_KEY: str(checksum)}))
 
 
 def _header(arrays: Mapping[str, Array], order: list[str], metadata: Mapping[str, str]) -> bytes:
-    entries: dict[str, Any] = ({METADATA: metadata} if metadata else {}) | dict.fromkeys(arrays)
+    entries: dict[str, Any] = {METADATA: metadata} | dict.fromkeys(arrays)
     end = 0
     for name in order:
         array, dtype = arrays[name], _dtype(name, arrays[name])
