@@ -78,3 +78,20 @@ def test_masks_of_minus_infinity_are_no_error(wrap):
 
     with aj.detect_nan():
         assert wrap(step)(aj.asarray([[True, True], [False, False]])).item() == pytest.approx(3)
+
+
+def test_a_mask_does_not_hide_a_new_infinity(wrap):
+    scores = aj.asarray([-math.inf, 100.0])
+    with aj.detect_nan():
+        assert wrap(lambda x: x * 2)(scores).tolist() == [-math.inf, 200]
+        with pytest.raises(FloatingPointError, match=r"^exp.* gave an infinity"):
+            wrap(aj.exp)(scores)
+
+
+def test_a_block_inside_a_compiled_function_is_not_ignored():
+    def f(x):
+        with aj.detect_nan():
+            return aj.log(x)
+
+    with pytest.raises(aj.TraceError, match=r"test_detect_nan\.py:\d+: .*around the call"):
+        aj.compile(f)(-aj.ones(1))

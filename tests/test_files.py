@@ -109,6 +109,30 @@ def test_other_readers_find_nested_tensors_by_their_paths(path):
     assert sorted(safetensors.numpy.load_file(path)) == ["model.0.weight", "opt.0.3"]
 
 
+def test_numpy_integers_serve_as_keys(path):
+    assert plain(round_trip(path, dict.fromkeys(np.arange(2)))) == plain({0: None, 1: None})
+
+
+def test_a_save_during_a_load_is_no_damage(path, monkeypatch):
+    def overtaken(*args, **options):
+        reader = safetensors.safe_open(*args, **options)
+        aj.save(path, {"step": 2, "x": aj.ones(2)})
+        return reader
+
+    aj.save(path, {"step": 1, "x": aj.ones(1)})
+    monkeypatch.setattr("adjoin.files.reading.safe_open", overtaken)
+    assert plain(aj.load(path)) == plain({"step": 2, "x": aj.ones(2)})
+
+
+def test_a_compiled_function_follows_a_file_that_it_loads_and_cannot_save(path):
+    f = aj.compile(lambda: aj.load(path) * 2)
+    for value in 1, 2:
+        aj.save(path, aj.asarray(value))
+        assert [f().item(), f().item(), f.traces] == [2 * value, 2 * value, value]
+    with pytest.raises(aj.TraceError, match=r"test_files\.py:\d+: .*cannot save"):
+        aj.compile(lambda: aj.save(path, {"epoch": 1}))()
+
+
 def test_load_takes_a_device(path):
     aj.save(path, [aj.ones((2, 3))])
     (tensor,) = aj.load(path, device="meta")
@@ -203,13 +227,18 @@ def test_shards_load_through_their_index(tmp_path):
     index.write_text(json.dumps({"weight_map": homes}))
     assert plain(aj.load(index)) == plain(arrays)
 
-    index.write_text("\n " + index.read_text(), "utf-8-sig")
-    assert plain(aj.load(index)) == plain(arrays)
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts" / "b").write_bytes((tmp_path / "2.safetensors").read_bytes())
+    for encoding in "utf-8-sig", "utf-16":
+        index.write_text("\n " + json.dumps({"weight_map": homes | {"b": "parts/b"}}), encoding)
+        assert plain(aj.load(index)) == plain(arrays)
 
     for contents, message in [
         ({"weight_map": homes | {"d": "2.safetensors"}}, "shard '2.safetensors' has no tensor 'd'"),
         ({"weight_map": {"a": index.name}}, "shard .* is not safetensors"),
         ({"hidden_size": 8}, 'no "weight_map"'),
+        ([homes], 'no "weight_map"'),
+        ({"weight_map": {"a": "../1.safetensors"}}, "must lie in the index's folder"),
     ]:
         index.write_text(json.dumps(contents))
         with pytest.raises(ValueError, match=message):
@@ -225,6 +254,7 @@ def test_numpy_files_load(tmp_path):
         "no": data[:0],
     }
     expected = {name: array.astype("f4") for name, array in arrays.items()}
+    arrays["half"] = expected["half"] = data.astype(aj.bfloat16.numpy)
     for name, array in arrays.items():
         np.save(tmp_path / "x.npy", array)
         assert plain(aj.load(tmp_path / "x.npy")) == plain(expected[name])
@@ -374,6 +404,8 @@ def test_what_cannot_be_saved_is_named(path, old_file):
         ({"model": nn.Linear(1, 1)}, TypeError, r"nest\['model'\] is of type Linear; save its state_dict"),
         ({"run": {(1, 2): 3}}, TypeError, r"nest\['run'\] has a key of type tuple"),
         ({"z": np.ones(1, "c8")}, TypeError, "z: adjoin has no dtype for complex64"),
+        ({"x": np.ma.array([1, 2], mask=[0, 1])}, TypeError, r"nest\['x'\] has a mask"),
+        ({"at": np.datetime64(0, "ns")}, TypeError, "is of type datetime64"),
         (loop, ValueError, "contains itself"),
         ("x" * 100_000_000, ValueError, "keep long lists of numbers as tensors"),
         ([aj.ones(1), aj.ones(1, device="meta")], aj.DeviceError, "no data"),

@@ -1,6 +1,5 @@
 """Reading safetensors and NumPy files, one tensor at a time. A file's kind shows in its first bytes."""
 
-import codecs
 import json
 import math
 import os
@@ -16,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from adjoin.core.device import Device
 from adjoin.core.device import device as find_device
-from adjoin.core.dtypes import from_numpy
+from adjoin.core.dtypes import bfloat16, from_numpy
 from adjoin.core.tensor import Tensor
 from adjoin.files.structure import (
     CHECKSUM_KEY,
@@ -52,12 +51,13 @@ def load(path: str | os.PathLike[str], device: Device | str | None = None) -> An
     """
     file, device = Path(path), find_device(device)
     try:
-        return _read(file, device, shard=False)
+        return read_file(file, device, shard=False)
     except _DAMAGE as error:
         raise ValueError(f"load: cannot read {file}: {error}") from None
 
 
-def _read(path: Path, device: Device, shard: bool) -> Any:
+def read_file(path: Path, device: Device, shard: bool) -> Any:
+    """Every file is read through this, so `aj.compile` knows which to watch."""
     with path.open("rb") as file:
         start = file.read(32)
     if start[4:9] == b"\0\0\0\0{":  # a length far below 4 GB, then JSON
@@ -67,32 +67,39 @@ def _read(path: Path, device: Device, shard: bool) -> Any:
         return _tensor(np.load(path, mmap_mode="r", allow_pickle=False), device)
     if start.startswith(b"PK"):
         return _npz(path, device)
-    if start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"{") and path.suffix == ".json" and not shard:
-        return _shards(path, device)
     for signatures, reason in _REFUSED.items():
         if start.startswith(signatures):
             raise ValueError(reason)
+    if start and path.suffix.lower() == ".json" and not shard:
+        return _shards(path, device)
     raise ValueError(f"it is not safetensors, .npy or .npz; it starts {start!r}" if start else "it is empty")
 
 
 def _tensor(array: NDArray[Any], device: Device) -> Tensor:
     if array.dtype == bool:  # kernels rely on 0 and 1
         array = array.view(np.uint8) != 0
+    elif array.dtype == np.dtype("V2"):  # NumPy's files have no name for bfloat16, and hold its bare bytes
+        array = array.view(bfloat16.numpy)
     return asarray(array, dtype=from_numpy(array.dtype), device=device)
 
 
 def _safetensors(path: Path, device: Device) -> Any:
     try:
-        reader = safe_open(path, framework="np")
+        with safe_open(path, framework="np"):  # it maps the whole file, so it must not stay open
+            pass
+    except MemoryError:
+        raise MemoryError(
+            f"load: cannot map the {path.stat().st_size:,} bytes of {path}; see `ulimit -v`"
+        ) from None
     except SafetensorError as error:
         raise ValueError(f"it is a safetensors file that is cut short or damaged ({error})") from None
-    with reader, path.open("rb") as file:
-        metadata = reader.metadata() or {}
-        check_version(metadata)
-        # The library has checked the header, but does not tell the order of its names.
+    with path.open("rb") as file:
+        # The library has checked the header, but does not tell the order of its names. And a save may have
+        # replaced the file since, so all must come from this one.
         start = 8 + int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(start - 8))
-        header.pop(METADATA, None)
+        metadata = header.pop(METADATA, None) or {}
+        check_version(metadata)
         tensors, checksum = {}, Checksum(metadata)
         for name, entry in header.items():
             if entry["dtype"] not in _DTYPES:
@@ -142,20 +149,29 @@ def _npz(path: Path, device: Device) -> dict[str, Tensor]:
             with archive.open(info) as member:
                 _check_npy_size(member, min(info.file_size, limit))
                 array = np.lib.format.read_array(member, allow_pickle=False)
-            tensors[name.removesuffix(".npy")] = _tensor(array, device)
+            try:
+                tensors[name.removesuffix(".npy")] = _tensor(array, device)
+            except TypeError as error:
+                raise ValueError(f"{name!r}: {error}") from None
     return tensors
 
 
 def _shards(path: Path, device: Device) -> dict[str, Tensor]:
     if path.stat().st_size > MAX_HEADER:
         raise ValueError(f"it is JSON of over {MAX_HEADER:,} bytes, too long for an index of shards")
-    homes = json.loads(path.read_bytes()).get("weight_map")
+    try:
+        index = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"it is not valid JSON ({error})") from None
+    homes = index.get("weight_map") if isinstance(index, dict) else None
     if not isinstance(homes, dict):
         raise ValueError('it is JSON, but has no "weight_map" as an index of shards does')
     shards = {}
     for home in dict.fromkeys(homes.values()):
         try:
-            shards[home] = _read(path.with_name(home), device, shard=True)
+            if Path(home).anchor or ".." in Path(home).parts:
+                raise ValueError("it must lie in the index's folder, or below")
+            shards[home] = read_file(path.parent / home, device, shard=True)
         except _DAMAGE as error:
             raise ValueError(f"shard {home!r}: {error}") from None
     for name, home in homes.items():

@@ -58,8 +58,9 @@ def _encode(value: Any, path: tuple[Key, ...], arrays: dict[str, Array]) -> Any:
         raise ValueError(
             f"save: {_spelled(path[:4])}... is over {_MAX_DEPTH} levels deep, or contains itself"
         )
-    if isinstance(value, np.generic):
-        value = value.item()
+    value = _plain(value)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise TypeError(f"save: {_spelled(path)} has a mask, which would be lost; save its .data and .mask")
     if isinstance(value, Tensor | np.ndarray):
         name = ".".join(map(str, path)) if path else "tensor"
         while name in arrays or name == METADATA:
@@ -74,18 +75,25 @@ def _encode(value: Any, path: tuple[Key, ...], arrays: dict[str, Array]) -> Any:
         items = [_encode(item, (*path, index), arrays) for index, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
     if isinstance(value, Mapping):
-        for key in value:
+        pairs = [(_plain(key), item) for key, item in value.items()]
+        for key, _ in pairs:
             if not isinstance(key, Key):
                 raise TypeError(
                     f"save: {_spelled(path)} has a key of type {type(key).__name__}; use strings or integers"
                 )
-        return {"dict": [[key, _encode(item, (*path, key), arrays)] for key, item in value.items()]}
+        return {"dict": [[key, _encode(item, (*path, key), arrays)] for key, item in pairs]}
     advice = (
         "save its state_dict()"
         if hasattr(value, "state_dict")
         else "files hold dicts, lists, tuples, tensors, numbers, strings and None"
     )
     raise TypeError(f"save: {_spelled(path)} is of type {type(value).__name__}; {advice}")
+
+
+def _plain(value: Any) -> Any:
+    """A NumPy scalar as Python's. A time would become a bare number, without its unit."""
+    is_scalar = isinstance(value, np.generic) and not isinstance(value, np.datetime64 | np.timedelta64)
+    return value.item() if is_scalar else value
 
 
 def _spelled(path: tuple[Key, ...]) -> str:

@@ -12,6 +12,8 @@ import numpy as np
 
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
+from adjoin.core.graph import TraceError
+from adjoin.core.modes import is_tracing
 from adjoin.core.tensor import Tensor
 from adjoin.files.structure import CHECKSUM_KEY, CODES, MAX_HEADER, METADATA, Array, Checksum, take_apart
 
@@ -24,6 +26,8 @@ def save(path: str | os.PathLike[str], nest: Any) -> None:
     """
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"save: write aj.save(path, nest); the path comes first, not a {type(path).__name__}")
+    if is_tracing():
+        raise TraceError("a compiled function cannot save a file; save after the call")
     arrays, metadata = take_apart(nest)
     # The widest elements go first, so that every tensor is aligned for readers that map the file.
     order = sorted(arrays, key=lambda name: -arrays[name].dtype.itemsize)

@@ -17,7 +17,9 @@ from typing import NamedTuple
 import numpy as np
 
 _CORE = Path(__file__).parents[1]
-_TRUSTED = tuple(str(_CORE / part) for part in ("backend", "compiler", "core", "jit", "ops", "random.py"))
+_TRUSTED = tuple(
+    str(_CORE / part) for part in ("backend", "compiler", "core", "files", "jit", "ops", "random.py")
+)
 _TRUSTED += (str(Path(np.__file__).parent),)
 _STANDARD = sysconfig.get_path("stdlib")
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")

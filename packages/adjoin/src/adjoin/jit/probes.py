@@ -6,6 +6,7 @@ import operator
 import os
 from collections.abc import Callable
 from logging import Logger
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from adjoin.jit.tokens import is_plain, plain_token
@@ -42,6 +43,18 @@ def elements(array: Any) -> object:
 
 
 DEFAULT_DEVICE = Setting("$ADJOIN_DEVICE", "ADJOIN_DEVICE", os.getenv)
+
+
+def contents_of(path: Path) -> Setting:
+    return Setting(f"the file {path}", path, _edition)
+
+
+def _edition(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def level_of(logger: Logger) -> Setting:

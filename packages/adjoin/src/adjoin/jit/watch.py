@@ -16,9 +16,10 @@ import numpy as np
 from adjoin.core.device import device
 from adjoin.core.graph import TraceError
 from adjoin.core.modes import modes
+from adjoin.files.reading import read_file
 from adjoin.jit.code import is_library, is_standard
 from adjoin.jit.places import Namespace, Place
-from adjoin.jit.probes import DEFAULT_DEVICE, level_of
+from adjoin.jit.probes import DEFAULT_DEVICE, contents_of, level_of
 from adjoin.jit.reach import Reach
 from adjoin.jit.snapshot import Snapshot, tensors_in
 
@@ -26,6 +27,7 @@ _FIXES = {
     "generator": "draws from {}, and a replay would repeat the same numbers; use aj.random, or pass them in",
     "iterator": "advances the iterator {}, which a replay would not; take the item outside and pass it in",
 }
+_NO_CHECKS = "a compiled program cannot look for NaN; put `with aj.detect_nan():` around the call"
 _ASIDES = "logging", "warnings", "importlib._bootstrap", "_frozen_importlib"
 
 
@@ -71,6 +73,7 @@ class Watch:
         self.roots = roots
         self.snapshot = Snapshot(roots, Reach())
         self._refusal: str | None = None
+        self._detects_nan = modes.detect_nan
         self._aside: tuple[FrameType, tuple[str, ...]] | None = None
         """While nothing is watched: the frame, and the events in it, that end this."""
 
@@ -130,6 +133,10 @@ class Watch:
                 self._refusal = self._refusal or f"{_user_line(frame)}: {frame.f_locals['message']}"
             if frame.f_code is device.__code__ and frame.f_locals["name"] is None and not modes.devices:
                 self.snapshot.reach.add_setting(DEFAULT_DEVICE)
+            if frame.f_code is read_file.__code__:
+                self.snapshot.reach.add_setting(contents_of(frame.f_locals["path"]))
+            if modes.detect_nan and not self._detects_nan:
+                self._refusal = self._refusal or f"{_user_line(frame)}: {_NO_CHECKS}"
             if is_standard(filename) and _serves_user(frame):
                 self.snapshot.hand_over(frame)
             if is_library(filename) or _is_generated(frame):

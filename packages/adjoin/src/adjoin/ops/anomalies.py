@@ -1,7 +1,9 @@
 """The checks of `aj.detect_nan`."""
 
+import functools
 import inspect
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from adjoin.core.modes import using
 from adjoin.core.op import Composite, Op
 from adjoin.core.tensor import Tensor
 from adjoin.ops.elementwise import isinf, isnan
-from adjoin.ops.formula import Formula
+from adjoin.ops.formula import Formula, pointwise
 from adjoin.ops.joining import stack
 
 
@@ -25,6 +27,13 @@ def _found_in(tensors: Sequence[Tensor]) -> tuple[bool, bool]:
     with using(detect_nan=False, grad=False):
         found = [_flaws(x).tolist() for x in tensors if x.dtype.is_float and x.size and x.device.has_data]
     return any(nan for nan, _ in found), any(infinity for _, infinity in found)
+
+
+def _has_new_infinity(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> bool:
+    """For an elementwise op: whether a result is infinite at a place where no operand is."""
+    with using(detect_nan=False, grad=False):
+        given = functools.reduce(operator.or_, [isinf(x) for x in inputs if x.dtype.is_float])
+        return any((isinf(x) & ~given).any() for x in outputs if x.dtype.is_float)
 
 
 def _spells_infinity(attr: Any) -> bool:
@@ -56,7 +65,9 @@ def check(op: Op, attrs: Attrs, inputs: Sequence[Tensor], outputs: Sequence[Tens
     if not (nan or infinity):
         return
     given_nan, given_infinity = _found_in(inputs)
-    if not nan and (given_infinity or any(map(_spells_infinity, attrs.values()))):
+    if not nan and any(map(_spells_infinity, attrs.values())):
+        return
+    if not nan and given_infinity and not (op is pointwise and _has_new_infinity(inputs, outputs)):
         return
     call = (
         f"{op.label(attrs)}({', '.join(str(x._value.spec) for x in inputs[:6])}{', ...' * (len(inputs) > 6)})"
