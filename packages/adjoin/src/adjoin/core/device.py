@@ -2,7 +2,6 @@
 
 import os
 import re
-import threading
 from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,7 @@ from adjoin.backend import Backend, Buffer, DType, Memory, Program, Run
 from adjoin.core import plugins
 from adjoin.core.errors import DeviceError as DeviceError
 from adjoin.core.errors import UnsupportedError
+from adjoin.core.locks import new_lock
 from adjoin.core.modes import modes
 
 if TYPE_CHECKING:
@@ -44,7 +44,8 @@ class Device:
         # Both are ordinary tensors, made on first use, so compiled functions treat them as any state.
         self.generator: Tensor | None = None
         self.fault: Tensor | None = None
-        self.lock = threading.RLock()
+        self.lock = new_lock()
+        """Held by whoever writes to either."""
         self.rng_stream = 0
         """Which of a seed's sequences it draws, so that processes with one seed or saved state differ."""
 
@@ -110,7 +111,7 @@ class _NoData(Backend):
 
 
 _opened = {"meta": Device("meta", _NoData())}
-_opening = threading.RLock()
+_opening = new_lock()
 
 
 def _open(name: str) -> Device:

@@ -157,6 +157,10 @@ class Executable:
         self._slots = [(n, self.homes[i].buffer, specs[i], i < written) for i, n in enumerate(state)]
         self._constants = constants  # they are at home from the start, and nothing else knows them
         self._views_inputs = any(result.slot < self.plan.inputs for result in self.plan.results)
+        device = arena.device
+        shares_state = any(tensor is device.generator or tensor is device.fault for tensor in fixed)
+        self._lock = device.lock if shares_state else None
+        """Other threads write to the device's own tensors too."""
         self.arena = arena
         self.linked: tuple[Launch, dict[int, Buffer]] | None = None
         """The program, and the slots that it is tied to."""
@@ -172,8 +176,11 @@ class Executable:
         linked = self.linked = allocating(plan, run, plan.fresh, len(self.homes)), fixed
         return linked
 
-    def run(self, tensors: Sequence[Tensor]) -> Sequence[Value]:
+    def run(self, tensors: Sequence[Tensor], locked: bool = False) -> Sequence[Value]:
         """The results for these tensors, by number."""
+        if self._lock and not locked:
+            with self._lock:
+                return self.run(tensors, True)
         launch, fixed = self.linked or self.link()
         if profile := modes.profile:
             run = partial(profile.run, self.plan.device, self.plan.program, fixed)
