@@ -110,6 +110,13 @@ def test_long_sums_stay_accurate(run: Function, shape: tuple[int, int], axis: in
     assert np.abs(means.numpy() - 0.3).max() < 1e-6
 
 
+def test_a_row_that_is_picked_very_often_gets_an_accurate_gradient(run: Function) -> None:
+    needs(aj.float64)
+    rows = aj.zeros(2**17, dtype=aj.int64)
+    gradient = run(aj.grad(lambda weight: (embedding(rows, weight) * 0.3).sum()), aj.ones((2, 1)))
+    assert np.abs(gradient.numpy() / len(rows) - [[0.3], [0]]).max() < 1e-6
+
+
 @pytest.mark.parametrize("dtype", [aj.float16, aj.bfloat16], ids=str)
 def test_half_precision_accumulates_in_float32(run: Function, dtype: aj.DType) -> None:
     def sums(x: aj.Tensor) -> list[aj.Tensor]:
@@ -228,6 +235,19 @@ def test_integer_division_by_zero_is_survived(run: Function) -> None:
     x = aj.asarray([7, -(2**31)], dtype=aj.int32)
     found = run(lambda x, zero: (x // zero, x % zero, x // 0, x // (zero - 1)), x, aj.zeros_like(x))
     assert [each.tolist() for each in found] == [[0, 0], [0, 0], [0, 0], [-7, -(2**31)]]
+
+
+# Alignment
+
+
+def test_a_result_may_land_anywhere_in_a_concatenation(run: Function) -> None:
+    def joined(lead: aj.Tensor, x: aj.Tensor, weight: aj.Tensor) -> list[aj.Tensor]:
+        results = conv2d(x, weight).permute(0, 2, 3, 1), attention(x, x, x), x @ x
+        return [aj.concat([lead, result.reshape(-1)]) for result in results]
+
+    shapes = (1,), (1, 16, 8, 8), (16, 16, 1, 1)
+    found = run(joined, *[aj.ones(shape, dtype=needs(aj.float16)) for shape in shapes])
+    assert [result.tolist() for result in found] == [[1] + [value] * 1024 for value in (16, 1, 8)]
 
 
 # Overlapping reads and writes
