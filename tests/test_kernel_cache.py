@@ -92,3 +92,10 @@ def test_names_stay_out_of_generated_source(monkeypatch):
     if not sources:
         pytest.skip("this device keeps no code on disk")
     assert not [source for source in sources if "telltale" in source.lower()]
+
+
+@posix
+def test_the_folder_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("ADJOIN_CACHE", "~/kernels")
+    assert DiskCache.root() == tmp_path / "kernels"

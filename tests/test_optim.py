@@ -202,3 +202,44 @@ def test_an_optimizer_of_ones_own_follows_what_it_reads(wrap):
         step()
         found.append(p.item())
     assert found == [-1, -2, -12, 88]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda saved: saved.pop("param_groups"), "no param_groups; is it Adam's"),
+        (lambda saved: saved["state"].update({"0": saved["state"].pop(0)}), "state for '0'"),
+        (lambda saved: saved["state"][0].pop("step"), "parameter 0 has no step"),
+        (lambda saved: saved["state"][0].update(exp_avg=None), "parameter 0 has no exp_avg"),
+        (lambda saved: saved["param_groups"][0].update(amsgrad=True), "amsgrad=True, which Adam lacks"),
+        (lambda saved: saved["param_groups"][0].update(eps=float("nan")), "must be at least 0"),
+    ],
+)
+def test_a_state_that_would_be_used_only_in_part_is_refused(spoil, message):
+    p = parameter([1.0])
+    opt = optim.Adam([p])
+    opt.step(p.sum().backward())
+    saved = opt.state_dict()
+    spoil(saved)
+    with pytest.raises(ValueError, match=message):
+        opt.load_state_dict(saved)
+    assert opt.state_dict()["state"][0]["step"].item() == 1
+
+
+def test_sgd_keeps_a_momentum_that_comes_without_a_step_as_from_pytorch():
+    p = parameter([0.0])
+    opt = optim.SGD([p], lr=1, momentum=0.5)
+    opt.load_state_dict(opt.state_dict() | {"state": {0: {"momentum_buffer": aj.asarray([4.0])}}})
+    opt.step(p.sum().backward())
+    assert p.tolist() == [-3]
+
+
+def test_the_wrong_thing_to_load_is_named():
+    layer = nn.Linear(1, 1)
+    opt, schedules = optim.SGD(layer.parameters()), optim.lr_scheduler
+    for owner in opt, optim.LossScaler(), schedules.StepLR(opt, 1), schedules.ReduceLROnPlateau(opt):
+        with pytest.raises(ValueError, match=f"is it {type(owner).__name__}'s"):
+            owner.load_state_dict(layer.state_dict())
+    for owner in opt, layer:
+        with pytest.raises(TypeError, match="not a str"):
+            owner.load_state_dict("run.safetensors")

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import inspect
 import os
 import signal
 import subprocess
@@ -152,6 +153,9 @@ def interrupted(function, moment):
         nonlocal count
         # In a finalizer or a weak reference's callback, Python only prints the interruption.
         names = {each.f_code.co_name for each in (frame, frame.f_back, frame.f_back.f_back)}
+        # Closing an unfinished generator is such a finalizer, and looks like any other call of it.
+        if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return
         if names.isdisjoint(["__del__", "remove", "_remove"]) and frame.f_back is not here:
             count += 1
             if count == moment:

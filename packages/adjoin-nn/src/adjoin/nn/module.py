@@ -1,6 +1,7 @@
 """The base class of layers and models."""
 
 import copy
+import os
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType
 from typing import Any, NamedTuple, Self
@@ -240,10 +241,13 @@ class Module:
 
         One name of a tied parameter is enough. If anything does not fit, nothing is changed.
         """
+        if isinstance(state, str | list | tuple | os.PathLike | Module):
+            kind = type(state).__name__
+            raise TypeError(f"load_state_dict: expected a state_dict() or aj.load(path), not a {kind}")
         own = self._saved()
         given = {own[name]: name for name in own if name in state}
         missing = [name for name, tensor in own.items() if tensor not in given]
-        unexpected = [name for name in state if name not in own]
+        unexpected = [str(name) for name in state if name not in own]
         problems = [
             f"{kind} keys: {_some(keys)}"
             for kind, keys in (("missing", missing), ("unexpected", unexpected))
@@ -254,6 +258,7 @@ class Module:
             for name, tensor in own.items()
             if name in state and tuple(getattr(state[name], "shape", ())) != tensor.shape
         ]
+        problems += [f"{name} is None" for name in own if name in state and state[name] is None]
         if problems:
             raise ValueError(
                 f"load_state_dict: the state does not fit this {type(self).__name__}: {'; '.join(problems)}"

@@ -54,7 +54,7 @@ class Adam(Optimizer):
         betas = settings["betas"]
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"{type(self).__name__}: betas must be two numbers from 0 up to 1, not {betas}")
-        if settings["eps"] < 0 or settings["weight_decay"] < 0:
+        if not (settings["eps"] >= 0 and settings["weight_decay"] >= 0):
             raise ValueError(f"{type(self).__name__}: eps and weight_decay must be at least 0")
 
     @staticmethod

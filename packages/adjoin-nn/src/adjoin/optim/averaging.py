@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 
 import adjoin as aj
 from adjoin import Tensor
+from adjoin.core.interrupts import uninterrupted
 from adjoin.core.op import Composite
 from adjoin.nn import Module
 
@@ -37,6 +38,7 @@ class EMA(Generic[M]):
         if any(p.dtype.wide is not p.dtype for p in model.parameters()):
             self.module.to(aj.float32)
 
+    @uninterrupted
     @aj.no_grad()
     def update(self) -> None:
         """Moves the averages toward the model's parameters. Call it after each `opt.step`."""

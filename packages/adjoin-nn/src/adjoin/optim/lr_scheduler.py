@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import adjoin as aj
+from adjoin.core.interrupts import uninterrupted
 from adjoin.core.modes import is_tracing, untraced
 from adjoin.optim.optimizer import Optimizer
+from adjoin.optim.states import entries
 
 __all__ = [
     "CosineAnnealingLR", "ExponentialLR", "LRScheduler", "LambdaLR", "LinearLR", "MultiStepLR",
@@ -83,9 +85,11 @@ class LRScheduler:
     def state_dict(self) -> dict[str, Any]:
         return {"last_epoch": self.last_epoch, "base_lrs": list(self.base_lrs)}
 
+    @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues a schedule that was built with the same arguments."""
-        step, bases = int(state["last_epoch"]), [float(base) for base in state["base_lrs"]]
+        step, bases = entries(self, state, "last_epoch", "base_lrs")
+        step, bases = int(step), [float(base) for base in bases]
         if len(bases) != len(self.base_lrs):
             raise ValueError(
                 f"load_state_dict: the state is for {len(bases)} groups, not {len(self.base_lrs)}"
@@ -271,4 +275,6 @@ class ReduceLROnPlateau:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues a schedule with the same arguments. The rate itself is in the optimizer's state."""
-        self.best, self.num_bad_epochs, self.cooldown_counter = state["best"], state["bad"], state["cooldown"]
+        self.best, self.num_bad_epochs, self.cooldown_counter = entries(
+            self, state, "best", "bad", "cooldown"
+        )

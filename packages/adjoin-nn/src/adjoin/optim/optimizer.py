@@ -12,10 +12,13 @@ from adjoin.core.op import Composite
 from adjoin.jit.memo import Memo
 from adjoin.ops.bounds import fault
 from adjoin.optim.group import Group, Part, Share
+from adjoin.optim.states import entries
 
 Params = Iterable[Tensor] | Iterable[dict[str, Any]]
 
 _editions = Memo[object]()
+_FOREIGN = "amsgrad", "maximize"
+"""PyTorch's options that change the update."""
 
 
 class Optimizer:
@@ -26,6 +29,8 @@ class Optimizer:
 
     scheduled: tuple[str, ...] = ()
     """The settings that reach `update` only by way of `numbers`. A change in any other costs a new trace."""
+    _needs_step = True
+    """Whether the update depends on the number of steps, beyond whether there has been one."""
 
     def __init__(self, params: Params, **defaults: Any) -> None:
         if isinstance(params, Tensor):
@@ -167,13 +172,16 @@ class Optimizer:
     @uninterrupted
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Continues from a `state_dict`, settings included. If it does not fit, nothing is changed."""
-        sizes = [len(group["params"]) for group in saved["param_groups"]]
+        state, groups = entries(self, saved, "state", "param_groups")
+        sizes = [len(group["params"]) for group in groups]
         if sizes != (own := [len(group.params) for group in self.param_groups]):
             raise ValueError(
                 f"load_state_dict: the saved groups have {sizes} parameters, but these have {own}"
             )
-        pairs = list(zip(self.param_groups, saved["param_groups"]))
-        loaded = [self._loaded(group, entry, saved["state"]) for group, entry in pairs]
+        numbers = {number for group in groups for number in group["params"]}
+        if unexpected := [key for key in state if key not in numbers]:
+            raise ValueError(f"load_state_dict: there is state for {unexpected[0]!r}, which no group lists")
+        loaded = [self._loaded(group, entry, state) for group, entry in zip(self.param_groups, groups)]
         for group, new in zip(self.param_groups, loaded):
             group.become(new)
 
@@ -184,20 +192,24 @@ class Optimizer:
             raise ValueError(
                 f"load_state_dict: the state has no {', '.join(missing)}; is it another optimizer's?"
             )
+        for key in (key for key in _FOREIGN if entry.get(key) and key not in self.defaults):
+            raise ValueError(f"load_state_dict: the state has {key}=True, which {type(self).__name__} lacks")
         settings = {key: value for key, value in entry.items() if key != "params"}
         self.check(settings)
         new, steps = Group(self, group.params, settings), []
         needed = [name for name in new.recipe.moments if name in self.moments(self.defaults)]
         for p, held, number in zip(group.params, new.moments, entry["params"]):
-            found = dict(state.get(number, {}))
-            steps.append(int(found.pop("step", 0)))
+            found = {name: value for name, value in state.get(number, {}).items() if value is not None}
+            if found and "step" not in found and self._needs_step:
+                raise ValueError(f"load_state_dict: the state of parameter {number} has no step")
+            steps.append(int(found.pop("step", bool(found))))
             # A parameter may have no state before its first step.
             if steps[-1] and (lacking := [name for name in needed if name not in found]):
                 raise ValueError(f"load_state_dict: the state of parameter {number} has no {lacking[0]}")
             for name, value in found.items():
-                if tuple(value.shape) != p.shape:
+                if (shape := tuple(getattr(value, "shape", ()))) != p.shape:
                     raise ValueError(
-                        f"load_state_dict: {name} {number} is {value.shape} but its parameter {p.shape}"
+                        f"load_state_dict: {name} {number} is {shape} but its parameter {p.shape}"
                     )
                 held[name] = aj.asarray(value, dtype=p.dtype.wide, device=p.device)
         new.steps = aj.asarray(steps, device=new.steps.device)

@@ -34,7 +34,7 @@ class RMSprop(Optimizer):
         )
 
     def check(self, settings: Mapping[str, Any]) -> None:
-        if min(settings[key] for key in ("alpha", "eps", "weight_decay", "momentum")) < 0:
+        if not all(settings[key] >= 0 for key in ("alpha", "eps", "weight_decay", "momentum")):
             raise ValueError("RMSprop: alpha, eps, weight_decay and momentum must be at least 0")
 
     @staticmethod

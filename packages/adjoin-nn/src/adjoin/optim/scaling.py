@@ -7,6 +7,7 @@ import adjoin as aj
 from adjoin import Device, Gradients, Tensor
 from adjoin.core.interrupts import uninterrupted
 from adjoin.optim.optimizer import Optimizer
+from adjoin.optim.states import entries
 
 
 @aj.kernel
@@ -59,5 +60,7 @@ class LossScaler:
     def state_dict(self) -> dict[str, Tensor]:
         return {"factor": self.factor.copy(), "streak": self.streak.copy()}
 
+    @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.factor[...], self.streak[...] = float(state["factor"]), int(state["streak"])
+        factor, streak = entries(self, state, "factor", "streak")
+        self.factor[...], self.streak[...] = float(factor), int(streak)

@@ -31,6 +31,7 @@ class SGD(Optimizer):
     """Gradient descent, with optional momentum as in PyTorch."""
 
     scheduled = "momentum", "dampening", "weight_decay"
+    _needs_step = False  # PyTorch's state has none
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class SGD(Optimizer):
         )
 
     def check(self, settings: Mapping[str, Any]) -> None:
-        if settings["momentum"] < 0 or settings["weight_decay"] < 0:
+        if not (settings["momentum"] >= 0 and settings["weight_decay"] >= 0):
             raise ValueError("SGD: momentum and weight_decay must be at least 0")
         if settings["nesterov"] and (not settings["momentum"] or settings["dampening"]):
             raise ValueError("SGD: nesterov needs a momentum, and no dampening")

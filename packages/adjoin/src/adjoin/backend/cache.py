@@ -27,7 +27,7 @@ class DiskCache:
     @staticmethod
     def root() -> Path:
         """The folder that holds those of all backends."""
-        return Path(os.environ.get("ADJOIN_CACHE") or platformdirs.user_cache_dir("adjoin"))
+        return Path(os.environ.get("ADJOIN_CACHE") or platformdirs.user_cache_dir("adjoin")).expanduser()
 
     def get(self, source: str) -> bytes | None:
         """The code stored for `source`, if it is there, whole, and no other user can have written it."""
