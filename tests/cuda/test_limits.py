@@ -7,7 +7,7 @@ import pytest
 import adjoin as aj
 from adjoin.backend import Access, Expr, External, Kernel, NoRoomError, Operand, Store
 from adjoin.nn import functional as F
-from adjoin_cuda import CudaBackend, codegen
+from adjoin_cuda import CudaBackend, codegen, eager, graph
 from adjoin_cuda.cublas import Cublas
 from adjoin_cuda.cudnn import Array, Cudnn
 from adjoin_cuda.operands import dense
@@ -124,15 +124,19 @@ def test_cudnn_may_decline_in_several_ways(error, declines, monkeypatch):
 
 
 def test_no_launch_has_more_blocks_than_a_grid_holds():
-    def blocks(parallel, length, value):
+    def launch(parallel, length, value):
         store = Store(Access(2, (*dense(parallel), 0)), value)
         kernel = Kernel(parallel, (length,), (aj.float32,) * 3, (store,))
-        return codegen.assemble([codegen.generate(kernel, codegen.Target(80, 108), generic=True)]).blocks
+        return codegen.assemble([codegen.generate(kernel, codegen.Target(80, 108), generic=True)])
 
     a, b = (Expr("load", aj.float32, attr=Access(i, s)) for i, s in enumerate([(4, 2, 0, 1), (4, 0, 1, 2)]))
-    assert 0 < blocks((2**32, 2, 2), 2, Expr("dot", aj.float32, (a, b))) < 2**31
-    with pytest.raises(ValueError, match="CUDA allows 2,147,483,647"):
-        blocks((2**32,), 4096, Expr("sum", aj.float32, (Expr("load", aj.float32, attr=Access(0, (1, 1))),)))
+    assert 0 < launch((2**32, 2, 2), 2, Expr("dot", aj.float32, (a, b))).blocks < 2**31
+    row = Expr("load", aj.float32, attr=Access(0, (1, 1)))
+    sums = launch((2**32,), 4096, Expr("sum", aj.float32, (row,)))
+    start = eager._kernel(None, sums, None, 3)
+    for use in lambda: start([0, 0, 0]), lambda: graph._KernelNode(sums, None, []):
+        with pytest.raises(ValueError, match="CUDA allows 2,147,483,647"):
+            use()
 
 
 @pytest.mark.parametrize("part", ["forward", "gradients", "queries", "keys"])

@@ -7,6 +7,7 @@ from ctypes import byref, c_char_p, c_void_p
 from adjoin.backend import Program, Ref, Run
 from adjoin_cuda import driver
 from adjoin_cuda.codegen import Launch, assemble
+from adjoin_cuda.codegen.code import MOST_BLOCKS
 from adjoin_cuda.context import Context
 from adjoin_cuda.memory import Buffer
 from adjoin_cuda.tasks import LibraryCall, lower
@@ -41,6 +42,8 @@ def link(context: Context, program: Program, fixed: Mapping[int, Buffer]) -> Run
 
 
 def _kernel(context: Context, launch: Launch, function: c_void_p, pointers: int) -> _Start:
+    if launch.blocks > MOST_BLOCKS:  # not yet an error: most often its result will not fit the memory
+        return lambda addresses: launch.check_grid()
     config = byref(
         driver.LaunchConfig((launch.blocks, 1, 1), (launch.threads, 1, 1), launch.shared, context.stream)
     )

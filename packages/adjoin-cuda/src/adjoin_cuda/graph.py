@@ -23,6 +23,7 @@ _MOST_SPREAD = 2
 
 class _KernelNode:
     def __init__(self, launch: Launch, function: c_void_p, buffers: Sequence[Ref]) -> None:
+        launch.check_grid()
         self.launch, self.buffers = launch, buffers
         self.argument = c_char_p()
         grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)

@@ -34,6 +34,11 @@ class Launch(NamedTuple):
         """
         return struct.pack(f"{len(addresses)}Q", *addresses) + self.numbers
 
+    def check_grid(self) -> None:
+        """ctypes would drop the high bits of too many blocks, and most of the work with them."""
+        if self.blocks > MOST_BLOCKS:
+            raise ValueError(f"a kernel needs {self.blocks:,} blocks; CUDA allows {MOST_BLOCKS:,}")
+
 
 def assemble(routines: Sequence[Routine]) -> Launch:
     """One launch for `routines`, which have the same number of threads. Equal neighbours share their code."""
@@ -54,10 +59,6 @@ def assemble(routines: Sequence[Routine]) -> Launch:
             call = f"run{i}(all.of{i}[0], {block});"
         calls.append(call if run is runs[-1] else f"if (blockIdx.x < {blocks}) return {call}")
 
-    if blocks > MOST_BLOCKS:  # ctypes would drop the high bits, and most of the work with them
-        raise ValueError(
-            f"a kernel needs {blocks:,} blocks, and CUDA allows {MOST_BLOCKS:,}; split the batch"
-        )
     first, dispatch = routines[0], "\n    ".join(calls)
     bounds = f"__launch_bounds__({first.threads}{f', {first.resident}' * bool(first.resident)})"
     cluster = f" __cluster_dims__({first.cluster})" * (first.cluster > 1)
