@@ -2,8 +2,8 @@
 
 import functools
 import gc
+import os
 import sys
-import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -13,6 +13,7 @@ from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, overload
 from adjoin.core import nest
 from adjoin.core.device import Device
 from adjoin.core.graph import TraceError
+from adjoin.core.locks import new_lock
 from adjoin.core.modes import modes, using
 from adjoin.core.outside import StateTracer
 from adjoin.core.tensor import Tensor
@@ -37,6 +38,11 @@ _KEY_PARTS = (
     "the arguments' requires_grad",
     "which arguments are parameters, are detached from them or have attributes",
 )
+
+_pausers: set[object] = set()
+"""The functions that have turned the garbage collector off. In a forked child, their threads are gone."""
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: gc.enable() if _pausers else None)
 
 
 class _Methods:
@@ -63,7 +69,7 @@ class Compiled(Generic[P, R]):
         self._last: tuple[tuple[Any, ...], Trace] | None = None
         self._arenas: dict[Device, SharedArena] = {}
         self._warned = False
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     @property
     def traces(self) -> int:
@@ -143,10 +149,12 @@ class Compiled(Generic[P, R]):
             collecting = gc.isenabled()
             try:
                 gc.disable()  # it would search the growing graph over and over, for a third of all the time
+                _pausers.update([self] * collecting)
                 return self._trace(key, reason, roots, tensors, args, kwargs)
             finally:
                 if collecting:
                     gc.enable()
+                    _pausers.discard(self)
         if not self._warned:
             self._warned = True
             ((usual, _),) = Counter([reason, *(trace.reason for trace in self._traces[1:])]).most_common(1)
