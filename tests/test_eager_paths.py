@@ -64,6 +64,19 @@ def test_a_known_call_gives_no_result_that_an_outside_owner_can_change(device):
     assert results[1].tolist() == [1, 1, 1]
 
 
+@pytest.mark.parametrize("mode", [aj.compile, lambda function: function], ids=["compiled", "eager"])
+def test_indices_that_are_only_repeated_move_whole_rows(mode):
+    def spread(x, index, values):
+        return aj.scatter_add(x, aj.broadcast_to(index[:, :, None], values.shape), values, axis=1)
+
+    index, values = np.array([[2, -1, 2, 0], [1, 1, 0, 3]]), np.arange(24, dtype=np.float32).reshape(2, 4, 3)
+    expected, spread = np.ones((2, 5, 3), np.float32), mode(spread)
+    np.add.at(expected, (np.arange(2)[:, None], index), values)
+    np.testing.assert_array_equal(spread(aj.ones((2, 5, 3)), aj.asarray(index), aj.asarray(values)), expected)
+    with pytest.raises(IndexError, match="index 5"):
+        spread(aj.ones((2, 5, 3)), aj.asarray(index + 2), aj.asarray(values)).tolist()
+
+
 def in_place(operation):
     return lambda x, number: operation(x.copy(), number)
 

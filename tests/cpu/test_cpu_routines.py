@@ -44,7 +44,16 @@ def keys(dtype, shape):
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 @pytest.mark.parametrize(
     ("rows", "length", "count"),
-    [(70, 1, 1), (99, 5, 5), (40, 77, 3), (40, 77, 30), (5, 999, 40), (37, 129, 100), (2, 5001, 5001)],
+    [
+        (70, 1, 1),
+        (99, 5, 5),
+        (40, 77, 3),
+        (40, 77, 30),
+        (5, 999, 40),
+        (37, 129, 100),
+        (2, 5001, 5001),
+        (2, 5001, 700),
+    ],
 )
 def test_sorting(generic, dtype, rows, length, count):
     x = keys(dtype, (rows, length))

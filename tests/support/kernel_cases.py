@@ -225,6 +225,7 @@ CASES = [
     (convolution, 2, 21, 12, 5, 2, False, False),
     (weight_gradient, 3, 10, 32, 3),
     (weight_gradient, 2, 8, 70, 20),
+    (matmul, 3, 132, 300, (0, 2), (1, 2)),
     (depthwise,),
     (depthwise, 12, 5, 37),
     (update_in_place,),

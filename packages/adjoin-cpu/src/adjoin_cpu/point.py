@@ -28,6 +28,21 @@ class Place(NamedTuple):
     strides: Sequence[Int]
 
 
+class Run(NamedTuple):
+    """Indices that count up from `first` across the lanes, but stay within any bounds, as a pad's do."""
+
+    first: Value
+    low: Value | None = None
+    high: Value | None = None
+
+    def after(self, op: str, number: Value) -> "Run | None":
+        if op == "add":
+            return Run(self.first + number, self.low and self.low + number, self.high and self.high + number)
+        if op == "max" and not (self.low or self.high):
+            return self._replace(low=number)
+        return self._replace(high=number) if op == "min" and not self.high else None
+
+
 def _contract(node: Expr) -> Expr | None:
     """Fuses here and not in LLVM, which would also fuse `sub`, and might choose differently in each loop."""
     if node.op == "add" and node.dtype.is_float:
@@ -54,6 +69,7 @@ class Point:
         self.places: dict[Access, Place] = {}
         """An access that is entered here in advance does not use its buffer."""
         self._strides: dict[tuple[int, ...], list[Int]] = {}
+        self._runs: dict[str, Run] = {}
         self.kernel = self._lowered(kernel)
 
     def _lowered(self, kernel: Kernel) -> Kernel:
@@ -117,11 +133,10 @@ class Point:
             return code.constant(node)
         if node.op == "axis":
             at = self.position[node.attr]
-            return (
-                vectors.ramp(code, at, 1, self.plan.lanes)
-                if node.attr == self.plan.vector
-                else code.value(at)
-            )
+            if node.attr != self.plan.vector:
+                return code.value(at)
+            self._runs[(ramp := vectors.ramp(code, at, 1, self.plan.lanes)).name] = Run(code.value(at))
+            return ramp
         if node.op == "load":
             return from_memory(self._load(memory_type(node.dtype), self.place(node.attr), *args), node.dtype)
         if node.op == "cast":
@@ -132,7 +147,15 @@ class Point:
             return code.convert("bitcast", args[0], register_type(node.dtype))
         if node.op in ("quot", "rem", "fmod") and self.mask and args[1].type.lanes > 1:
             args[1] = code.select(self.mask, args[1], 1)  # unused lanes must not divide by zero
-        return apply(node.op, node.args[-1].dtype, args)
+        result = apply(node.op, node.args[-1].dtype, args)
+        for vector, number in (args, args[::-1]) if len(args) == 2 else ():
+            if (
+                number.type.lanes == 1
+                and (run := self._runs.get(vector.name))
+                and (run := run.after(node.op, number))
+            ):
+                self._runs[result.name] = run
+        return result
 
     def _lane_step(self, place: Place) -> Int:
         return 0 if self.plan.vector is None else place.strides[self.plan.vector]
@@ -142,6 +165,8 @@ class Point:
 
     def _load(self, type: Type, place: Place, index: Value | None = None) -> Value:
         address, step = self.address(place), self._lane_step(place)
+        if index is not None and step == 0 and (run := self._runs.get(index.name)) and run.low and run.high:
+            return vectors.read_clamped(type.times(self.plan.lanes), address, run.first, run.low, run.high)
         if index is not None and index.type.lanes > 1:
             return self._gather(type, address, step, index * type.size)
         if index is not None:

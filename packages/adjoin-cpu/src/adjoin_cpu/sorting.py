@@ -125,8 +125,11 @@ def _by_digits(
     """Wide keys are first sorted by their top digits alone, which mostly leaves few out of order."""
     key, bits = sort.key, 11 if sort.length >= _LONG else 8
     current = [code.variable(address) for address in lists]
-    with code.loop(0, length) as index:
-        code.store(code.convert("trunc", code.value(index), I32), lists[1] + index * 4)
+    if sort.kept <= sort.length // 4:
+        length = _shortlist(code, key, lists[0], lists[1], length, count, code.number(bits))
+    else:
+        with code.loop(0, length) as index:
+            code.store(code.convert("trunc", code.value(index), I32), lists[1] + index * 4)
     lowest, end = code.variable(0), code.value(8 * key.size)
     if key is I64:
         end = _bits_that_differ(code.pin(lists[0]), length)
@@ -141,6 +144,33 @@ def _by_digits(
     order = current[1].get()
     with code.loop(0, count) as index:
         code.store(code.convert("zext", code.read(I32, order + index * 4), I64), places + index * 8)
+
+
+def _shortlist(
+    code: KernelCode, key: Type, keys: Value, order: Value, length: Value, count: Value, bits: Int
+) -> Value:
+    """Drops the keys whose top digit shows that they are not among the first `count`. Gives how many stay."""
+    counts = code.scratch + CACHE_LINE
+
+    def digit(own: Value) -> Value:
+        return code.binary("lshr", code.convert("zext", own, I64), 8 * key.size - bits)
+
+    with code.loop(0, code.binary("shl", code.value(1), bits), 16) as first:
+        code.store(code.value(0, I32.times(16)), counts + first * 4)
+    with code.loop(0, length) as index:
+        counter = counts + digit(code.load(key, keys + index * key.size)) * 4
+        code.store(code.load(I32, counter) + 1, counter)
+    end, enough, kept = code.variable(0), code.variable(0), code.variable(0)
+    with code.forever() as found:
+        enough.set(enough.get() + code.convert("zext", code.load(I32, counts + end.get() * 4), I64))
+        end.set(end.get() + 1)
+        code.leave(found, enough.get() > count - 1)
+    with code.loop(0, length) as index:
+        own = code.load(key, keys + index * key.size)
+        code.store(own, keys + kept.get() * key.size)
+        code.store(code.convert("trunc", code.value(index), I32), order + kept.get() * 4)
+        kept.set(kept.get() + code.convert("zext", digit(own) < end.get(), I64))
+    return kept.get()
 
 
 def _bits_that_differ(keys: Value, length: Value) -> Value:

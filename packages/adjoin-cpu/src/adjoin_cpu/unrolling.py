@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adjoin.backend import Access, Expr, Kernel, Store, call, const, dtypes, rewrite
-from adjoin_cpu.layout import merged
 from adjoin_cpu.target import Target
 
+FEW = 4
+"""A product with no more rows than this can have all of them computed together."""
 _SHORT = 7
 _FILTER = 9
 """This many loads that neighbours share show a filter whose sum core has written out."""
@@ -19,31 +20,45 @@ _FILTER = 9
 
 def unrolled(kernel: Kernel, vector: int, target: Target, generic: bool) -> Kernel:
     """For a kernel with lanes along the axis `vector`, and no reduction but a sum of products."""
-    split = len(kernel.parallel)
-    if kernel.reductions:
-        loads, enough, most = kernel.reductions[0].args[0].args, 1, min(_SHORT, target.registers // 4)
-    else:
-        loads = tuple(node for node in kernel.nodes if node.op == "load" and vector in kernel.axes[node])
-        enough, most = _FILTER, 4
-    choices = [
-        (copies, axis)
-        for axis in range(generic, split)  # the first axis is likely the batch, whose every size shares code
-        if axis != vector and sum(axis not in kernel.axes[load] for load in loads) >= enough
-        for copies in range(2, most + 1)
-        if kernel.shape[axis] % copies == 0
-    ]
-    if not choices:
-        return kernel
-    copies, axis = max(choices)
-    if vector < split and len(kernel.reduced) > 1 and kernel.reduced[-1] <= _SHORT:
+
+    def best_axis(loads: Sequence[Expr], enough: int, most: int) -> tuple[int, int]:
+        """How many neighbours to take, along an axis on which `enough` of `loads` stay the same."""
+        choices = [
+            (copies, axis)
+            for axis, extent in enumerate(kernel.parallel)
+            if axis != vector and sum(axis not in kernel.axes[load] for load in loads) >= enough
+            for copies in range(2, most + 1)
+            # The first axis is likely the batch, whose larger sizes should share their code.
+            if extent % copies == 0 and not (generic and axis == 0 and extent > FEW)
+        ]
+        return max(choices, default=(1, 0))
+
+    if not kernel.reductions:
+        loads = [node for node in kernel.nodes if node.op == "load" and vector in kernel.axes[node]]
+        return _jammed(kernel, *best_axis(loads, _FILTER, FEW))
+    factors = kernel.reductions[0].args[0].args
+    if vector >= len(kernel.parallel):  # a small tile of dot products
+        (rows, down), (columns, across) = (best_axis([factor], 1, FEW) for factor in factors)
+        if down == across or rows * columns > target.registers // 2:
+            return _jammed(kernel, *max((rows, down), (columns, across)))
+        return _jammed(_jammed(kernel, rows, down), columns, across)
+    copies, axis = best_axis(factors, 1, min(_SHORT, target.registers // 4))
+    if copies > 1 and len(kernel.reduced) > 1 and kernel.reduced[-1] <= _SHORT:
         kernel = _written_out(kernel)
+    return _jammed(kernel, copies, axis)
+
+
+def _jammed(kernel: Kernel, copies: int, axis: int) -> Kernel:
+    """Each point does the work of so many neighbours along a parallel `axis`."""
+    if copies == 1:
+        return kernel
     parallel = (*kernel.parallel[:axis], kernel.parallel[axis] // copies, *kernel.parallel[axis + 1 :])
     stores = [
         Store(_moved(store.access, axis, copies, i), value)
         for i in range(copies)
         for store, value in zip(kernel.stores, _copy([s.value for s in kernel.stores], axis, copies, i))
     ]
-    return merged(replace(kernel, parallel=parallel, stores=tuple(stores)))
+    return replace(kernel, parallel=parallel, stores=tuple(stores))
 
 
 def _written_out(kernel: Kernel) -> Kernel:

@@ -101,6 +101,18 @@ def read_spaced(type: Type, first: Value, spacing: int, mask: Mask) -> Value:
     return shuffle(spanned, spanned, picks)
 
 
+def read_clamped(type: Type, address: Value, first: Value, low: Value, high: Value) -> Value:
+    """The elements from number `first` on, with those at `low` and `high` in the place of any beyond them."""
+    code, places = address.code, ramp(address.code, first, 1, type.lanes)
+    below, above = places < splat(low, type.lanes), places > splat(high, type.lanes)
+    result = read(type, address + first * type.size, code.binary("xor", below | above, -1))
+    for beyond, edge in (below, low), (above, high):
+        result = code.select(
+            beyond, splat(code.read(type.times(1), address + edge * type.size), type.lanes), result
+        )
+    return result
+
+
 def write(value: Value, address: Value, mask: Mask) -> None:
     """The reverse of `read`."""
     code, type = address.code, value.type

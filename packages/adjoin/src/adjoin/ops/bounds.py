@@ -39,7 +39,8 @@ def as_int64(index: Tensor) -> Tensor:
 def _check_indices(
     fault: Tensor, index: Tensor, *, check: int, low: int, size: int, ignore: int | None
 ) -> Tensor:
-    index = as_int64(index)
+    moving = [slice(None if stride else 1) for stride in index._current()._value.spec.strides]
+    index = as_int64(index[tuple(moving)])  # what is only repeated is checked once
     bad = (index < low) | (index >= size)
     if ignore is not None:
         bad &= index != ignore

@@ -107,8 +107,18 @@ def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
     return _take(x, indices, axis=axis)
 
 
+def _row_indices(indices: Tensor, axis: int) -> Tensor | None:
+    """`indices` without the axes after `axis`, if it only repeats along those: then whole rows can move."""
+    if not indices.size or any(indices._current()._value.spec.strides[axis + 1 :]):
+        return None
+    return indices[(..., *[0] * (indices.ndim - axis - 1))]
+
+
 @Composite
 def _take_along_axis(x: Tensor, indices: Tensor, *, axis: int, others: Shape) -> Tensor:
+    if (index := _row_indices(indices, axis)) is not None:
+        index = broadcast_to(from_front(index, x.shape[axis]), (*others[:axis], index.shape[-1]))
+        return gather(broadcast_to(x, (*others[:axis], x.shape[axis], *others[axis:])), index, batch=axis)
     rows = broadcast_to(moveaxis(x, axis, -1), (*others, x.shape[axis]))
     index = broadcast_to(
         moveaxis(from_front(indices, x.shape[axis]), axis, -1), (*others, indices.shape[axis])
@@ -131,7 +141,10 @@ def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
 
 @Composite
 def _scatter_add(x: Tensor, indices: Tensor, values: Tensor, *, axis: int) -> Tensor:
-    operands = widened(x), from_front(indices, x.shape[axis]), broadcast_to(widened(values), indices.shape)
+    places, terms = _row_indices(indices, axis), broadcast_to(widened(values), indices.shape)
+    if places is not None:
+        return to_dtype(scatter(widened(x), terms, [from_front(places, x.shape[axis])], axis, True), x.dtype)
+    operands = widened(x), from_front(indices, x.shape[axis]), terms
     rows, index, terms = (moveaxis(each, axis, -1) for each in operands)
     return to_dtype(moveaxis(scatter(rows, terms, [index], x.ndim - 1, accumulate=True), -1, axis), x.dtype)
 

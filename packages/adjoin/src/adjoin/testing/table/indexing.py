@@ -131,6 +131,7 @@ ROWS = [
         [
             sample(_BLOCK, indices(4, 7, 6, low=-5, high=5), axis=1),
             sample(numbers(1, 4099), indices(3, 2, high=4099), axis=-1),
+            sample(_BLOCK, indices(1, 7, 1, low=-5, high=5), axis=1),
         ],
         [
             sample(_NOTHING, indices(4, 0, 2, high=6), axis=2),
