@@ -15,7 +15,7 @@ from adjoin.testing.test_ops import *  # noqa: F403
 NOT_OPS = {"allow_tf32", "autocast", "compile", "device", "devices", "grad", "kernel", "no_grad"}
 NOT_OPS |= {"detect_nan", "load", "profile", "save", "value_and_grad"}
 NOT_OPS |= {"broadcast_shapes", "can_cast", "finfo", "iinfo", "isdtype", "result_type"}
-NOT_OPS |= {"checkpoint", "custom_gradient", "from_dlpack", "allow_host_fallback", "raw_kernel"}
+NOT_OPS |= {"checkpoint", "custom_gradient", "from_dlpack", "allow_host_fallback", "raw_kernel", "record"}
 BY_NAME = {row.name: row for row in ROWS}
 
 

@@ -4,7 +4,6 @@ import ast
 import os
 import subprocess
 import sys
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -20,25 +19,32 @@ BACKENDS = [
 ]
 
 
-def imports_from_core(path):
-    """Each name that a file takes from adjoin, in full."""
+def imports(path):
+    """Each name that a file imports, in full."""
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            names = [prefix + alias.name for alias in node.names]
-            yield from (name for name in names if name.split(".")[0] == "adjoin")
+            yield from (prefix + alias.name for alias in node.names)
 
 
 @pytest.mark.parametrize("folder", BACKENDS, ids=lambda folder: folder.name)
 def test_a_backend_imports_only_the_contract(folder):
-    files = [*folder.glob("adjoin_*.py"), *folder.glob("src/**/*.py")]
-    used = {name for path in files for name in imports_from_core(path)}
-    assert "adjoin.backend.Backend" in used
-    if any("def claim_graph(" in path.read_text("utf-8") for path in files):
-        # Whole graphs are made of core's own ops, which the contract leaves free to change.
-        assert f'"adjoin=={metadata.version("adjoin")}"' in (folder / "pyproject.toml").read_text("utf-8")
-    else:
-        assert used - {f"adjoin.backend.{name}" for name in adjoin.backend.__all__} == set()
+    """A package's other tools, such as an exporter, are users of adjoin like any other."""
+    root = folder / "src" if (folder / "src").is_dir() else folder
+    uses = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): set(imports(path))
+        for path in [*root.glob("adjoin_*.py"), *root.glob("adjoin_*/**/*.py")]
+    }
+    device = [module for module in uses if "adjoin.backend.Backend" in uses[module]]
+    assert device
+    for module in device:  # it grows by all that the backend imports
+        found = {name if name in uses else name.rpartition(".")[0] for name in uses[module]}
+        device += (found & set(uses)) - set(device)
+    contract = {f"adjoin.backend.{name}" for name in adjoin.backend.__all__}
+    public = {f"adjoin.{name}" for name in adjoin.__all__}
+    for module, names in uses.items():
+        allowed = contract if module in device else contract | public
+        assert {name for name in names if name.split(".")[0] == "adjoin"} <= allowed, module
 
 
 WORKING = "from adjoin.testing.reference import ReferenceBackend\nclass Backend(ReferenceBackend):\n    "

@@ -3,11 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from adjoin.backend import Expr
-from adjoin.core.device import Device
-from adjoin.core.graph import Graph, Node
-from adjoin.core.value import Value
-from adjoin.ops.formula import Formula
+from adjoin.backend import Expr, Graph, Node, Value
 from adjoin_onnx.sizes import ExportError, joined
 
 Values = tuple[Value, ...]
@@ -53,7 +49,7 @@ def align(graphs: Sequence[Graph]) -> list[Step]:
 
 
 def _kind(node: Node | None) -> object:
-    return node and (node.op, [len(value.spec.shape) for value in node.inputs], len(node.outputs))
+    return (node.op, [len(x.spec.shape) for x in node.inputs], len(node.outputs)) if node else None
 
 
 def _step(values: Values, nodes: Sequence[Node | None]) -> Step:
@@ -84,7 +80,8 @@ def _idle(like: Node, value: Value) -> Node | None:
 def merged_attrs(nodes: Sequence[Node]) -> dict[str, Any]:
     """The nodes' attributes as one set, with a `Size` for each number that differs."""
     expressions: dict[tuple[Expr, ...], Expr] = {}
-    return {name: _merged([node.attrs[name] for node in nodes], expressions) for name in nodes[0].attrs}
+    attrs = [{"results": x.expressions()} if x.op.name == "pointwise" else x.attrs for x in nodes]
+    return {name: _merged([each[name] for each in attrs], expressions) for name in attrs[0]}
 
 
 def _merged(items: Sequence[Any], expressions: dict[tuple[Expr, ...], Expr]) -> Any:
@@ -95,7 +92,7 @@ def _merged(items: Sequence[Any], expressions: dict[tuple[Expr, ...], Expr]) -> 
             raise Divergence
         return (_merged(column, expressions) for column in zip(*rows))
 
-    if all(item is first for item in items) or isinstance(first, Device):
+    if all(item is first for item in items):
         return first
     if all(isinstance(item, int | float) for item in items):
         return joined(items)
@@ -103,9 +100,6 @@ def _merged(items: Sequence[Any], expressions: dict[tuple[Expr, ...], Expr]) -> 
         raise Divergence
     if isinstance(first, tuple):
         return first._make(columns(items)) if hasattr(first, "_make") else tuple(columns(items))
-    if isinstance(first, Formula):
-        results = [[expr for expr, _, _ in formula.lowered] for formula in items]
-        return Formula(first.name, tuple(columns(results)))
     if isinstance(first, Expr) and all((x.op, x.dtype) == (first.op, first.dtype) for x in items):
         if (key := tuple(items)) not in expressions:
             attrs = [x.attr for x in items]

@@ -7,9 +7,7 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from adjoin.backend import Access, Backend, DType, External, Kernel, Operand, Run, Work, dtypes
-from adjoin.backend.host import OnHost
-from adjoin.core.graph import Graph
+from adjoin.backend import Access, Backend, DType, External, Graph, Kernel, OnHost, Operand, Run, Work, dtypes
 
 Bytes = NDArray[np.uint8]
 

@@ -1,25 +1,22 @@
 """`export`: from a model to a file."""
 
+import copy
 import os
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import onnx
 
-import adjoin as aj
-from adjoin import Tensor
-from adjoin.compiler.builder import Builder
-from adjoin.core import nest
-from adjoin.core.graph import Graph, Node, extract
-from adjoin.core.op import Primitive
-from adjoin.core.value import Value
-from adjoin.jit.recording import Recording
+from adjoin import Recording, Tensor, asarray
+from adjoin.backend import Graph, Node, Value
 from adjoin_onnx import files, names
 from adjoin_onnx.alignment import Divergence, Step
 from adjoin_onnx.sizes import ExportError
-from adjoin_onnx.tracing import Prober, Trace
+from adjoin_onnx.tracing import Prober, Trace, traced
 from adjoin_onnx.translation import array, translate
 from adjoin_onnx.writer import Writer
 
@@ -48,22 +45,20 @@ def export(
         raise FileNotFoundError(f"export: cannot write {path}: there is no folder {target.parent}")
     if target.exists() and not target.is_file():
         raise FileExistsError(f"export: cannot write {path}: it is a folder or a device, not a file")
-    args, kwargs = _arguments(example_inputs)
-    structure, tensors = nest.flatten((args, kwargs))
-    inputs = names.chosen("input", input_names, names.of_inputs(model, args, kwargs))
-    _refuse_repeats(inputs)
-    axes = names.free_axes(dynamic_axes, dict(zip(inputs, tensors)))
-
-    prober = Prober(model, structure, [x._value.spec for x in tensors], axes)
-    grid = prober.grid()
-    outputs = names.chosen("output", output_names, names.of_outputs(grid[0][1]))
+    trace = partial(traced, model, *_arguments(example_inputs))
+    first = trace()
+    inputs = names.chosen("input", input_names, first.input_names)
+    outputs = names.chosen("output", output_names, first.output_names)
     _refuse_repeats(inputs + outputs)
     if not outputs:
         raise ExportError(
             "export: the model returns no tensor; put results in tuples, lists, dicts or dataclasses"
         )
+    axes = names.free_axes(dynamic_axes, {name: x.spec.shape for name, x in zip(inputs, first.inputs)})
     if unknown := [name for name in dynamic_axes or () if name not in inputs + outputs]:
         raise ValueError(f"export: dynamic_axes names {unknown[0]!r}, but the inputs are {inputs}")
+    prober = Prober(trace, first, axes)
+    grid = prober.grid()
     proto, weights = _convert(model, grid, inputs, outputs)
     if prober.pairs:  # only now, since a loop over a free axis would take long to trace at a large size
         proto, weights = _convert(model, grid + prober.checks(), inputs, outputs)
@@ -72,7 +67,7 @@ def export(
 
 def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     def converted(value: Any) -> Any:
-        return aj.asarray(value) if isinstance(value, np.ndarray) else value
+        return asarray(value) if isinstance(value, np.ndarray) else value
 
     if isinstance(example, dict):
         return (), {name: converted(value) for name, value in example.items()}
@@ -143,46 +138,47 @@ def _refuse_effects(recording: Recording, layers: names.Layers, inputs: Sequence
         raise ExportError(f"export: an ONNX model has no state, but this one {problem}")
 
 
-@Primitive
-def _checked_indices(build: Builder, index: Value, **bounds: Any) -> Value:
-    """Takes the place of a check that would leave a fault on the device."""
-    return index
+_CHECKED: Any = SimpleNamespace(name="checked_indices")
+"""An op with a rule here alone. It takes the place of a check that would leave a fault on the device."""
 
 
-def _checking(recording: Recording) -> Graph:
-    """The trace, with all that reads indices made to depend on their check."""
+def _checking(recording: Recording) -> list[Node]:
+    """The trace's nodes, with all that reads indices made to depend on their check."""
     nodes, checked = [], dict[Value, Value]()
     for node in recording.nodes:
         operands = [checked.get(value, value) for value in node.inputs]
         if node.op.name == "check_indices":
-            checked[node.inputs[1]] = result = Value(node.inputs[1].spec, None)
+            checked[node.inputs[1]] = result = copy.copy(node.inputs[1])
             recording.sites[result] = recording.sites[node.outputs[0]]
             bounds = {name: node.attrs[name] for name in ("low", "size", "ignore")}
-            nodes.append(Node(_checked_indices, operands[1:], bounds, [result]))
+            nodes.append(Node(_CHECKED, operands[1:], bounds, [result]))
         else:
             nodes.append(node._replace(inputs=operands))
-    return extract(nodes, recording.outputs)
+    return nodes
 
 
 def _graphs(recordings: Sequence[Recording]) -> tuple[list[Graph], list[Tensor]]:
     """Graphs whose inputs are the model's and then the tensors that it holds, which are given too."""
-    graphs = list(map(_checking, recordings))
-    found = list(map(_held, recordings, graphs))
-    tensors = {key: tensor for held in found for key, (tensor, _) in held.items()}
-    for i, (recording, held) in enumerate(zip(recordings, found)):
-        # For what only other traces hold there is a value that nothing reads, so the traces will differ.
-        values = [held[key][1] if key in held else tensor._value for key, tensor in tensors.items()]
-        graphs[i] = Graph([*recording.inputs, *values], graphs[i].nodes, graphs[i].outputs)
-    return graphs, list(tensors.values())
+    found = list(map(_held, recordings))
+    union = {key: pair for held in found for key, pair in held.items()}
+    # For what only other traces hold, a graph gets a value that it does not read, so the traces will differ.
+    graphs = [
+        Graph([*x.inputs, *(value for _, value in (union | held).values())], _checking(x), x.outputs)
+        for x, held in zip(recordings, found)
+    ]
+    return graphs, [tensor for tensor, _ in union.values()]
 
 
-def _held(recording: Recording, graph: Graph) -> dict[object, tuple[Tensor, Value]]:
-    """The state and the host data that a trace reads, each by a key that is the same in other traces."""
-    needed = set(graph.inputs)
+def _held(recording: Recording) -> dict[object, tuple[Tensor, Value]]:
+    """The state and the host data that the results need, each by a key that is the same in other traces."""
+    needed = set(recording.outputs)
+    for node in reversed(recording.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(node.inputs)
     held: dict[object, tuple[Tensor, Value]] = {
         tensor: (tensor, value) for value, tensor in recording.state.items() if value in needed
     }
     for i, value in enumerate(filter(needed.__contains__, recording.constants)):
-        data = Tensor(recording.constants[value])
+        data = recording.constants[value]
         held[i, value.spec, data.numpy().tobytes()] = data, value
     return held

@@ -1,39 +1,12 @@
 """The names in an exported model: of inputs, results, free axes, weights and layers."""
 
-import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from adjoin import Tensor
-from adjoin.core import nest
-from adjoin.core.value import Value
-from adjoin.jit.recording import Recording
+from adjoin import Recording, Tensor
+from adjoin.backend import Value
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
-
-
-def _leaves(name: str, value: Any) -> list[str]:
-    """A name for each tensor of a nest."""
-    if hasattr(value, "_fields"):
-        value = value._asdict()
-    if isinstance(value, dict):
-        return [
-            leaf for key, item in value.items() for leaf in _leaves(f"{name}{'.' * bool(name)}{key}", item)
-        ]
-    name, count = name or "output", len(nest.flatten(value)[1])
-    return [name] if count == 1 else [f"{name}.{i}" for i in range(count)]
-
-
-def of_inputs(model: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
-    """Inputs are named after the parameters of `forward`."""
-    parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
-    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    named += [f"input{i or ''}" for i in range(len(named), len(args))]
-    return _leaves("", dict(zip(named, args)) | dict(kwargs))
-
-
-def of_outputs(recording: Recording) -> list[str]:
-    return _leaves("", nest.unflatten(recording.structure, map(Tensor, recording.outputs)))
 
 
 def chosen(kind: str, given: Sequence[str] | None, usual: list[str]) -> list[str]:
@@ -42,30 +15,30 @@ def chosen(kind: str, given: Sequence[str] | None, usual: list[str]) -> list[str
     return usual if given is None else list(given)
 
 
-def free_axes(given: DynamicAxes | None, inputs: Mapping[str, Tensor]) -> list[dict[int, str]]:
+def free_axes(given: DynamicAxes | None, shapes: Mapping[str, tuple[int, ...]]) -> list[dict[int, str]]:
     """For each input, the names of its free axes."""
     if given is None:
-        batch = next((x.shape[:1] for x in inputs.values() if x.ndim), None)
-        return [{0: "batch"} if x.shape[:1] == batch else {} for x in inputs.values()]
+        batch = next((shape[:1] for shape in shapes.values() if shape), None)
+        return [{0: "batch"} if shape[:1] == batch else {} for shape in shapes.values()]
     if not isinstance(given, Mapping) or not all(
         isinstance(axes, Mapping | Sequence) for axes in given.values()
     ):
         raise TypeError(f"export: dynamic_axes must be a dict such as {{'x': {{0: 'batch'}}}}, not {given!r}")
-    found: dict[str, dict[int, str]] = {name: {} for name in inputs}
+    found: dict[str, dict[int, str]] = {name: {} for name in shapes}
     sizes: dict[str, int] = {}
-    for name, x in inputs.items():
+    for name, shape in shapes.items():
         axes = given.get(name, ())
         for axis in axes:
-            if not isinstance(axis, int) or not -x.ndim <= axis < x.ndim:
+            if not isinstance(axis, int) or not -len(shape) <= axis < len(shape):
                 raise ValueError(
-                    f"export: dynamic_axes: input {name!r} of shape {x.shape} has no axis {axis!r}"
+                    f"export: dynamic_axes: input {name!r} of shape {shape} has no axis {axis!r}"
                 )
-            usual = f"{name}_{axis % x.ndim}" if axis % x.ndim else "batch"
-            label = found[name][axis % x.ndim] = axes[axis] if isinstance(axes, Mapping) else usual
-            if sizes.setdefault(label, x.shape[axis]) != x.shape[axis]:
+            usual = f"{name}_{axis % len(shape)}" if axis % len(shape) else "batch"
+            label = found[name][axis % len(shape)] = axes[axis] if isinstance(axes, Mapping) else usual
+            if sizes.setdefault(label, shape[axis]) != shape[axis]:
                 raise ValueError(
                     f"export: dynamic_axes: {label!r} has the size {sizes[label]}, "
-                    f"but {x.shape[axis]} in input {name!r}; give the axes different names"
+                    f"but {shape[axis]} in input {name!r}; give the axes different names"
                 )
     return list(found.values())
 

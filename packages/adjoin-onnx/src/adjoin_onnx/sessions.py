@@ -6,9 +6,7 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from adjoin import UnsupportedError
-from adjoin.backend import Operand, const, dtypes
-from adjoin.core.graph import Graph
+from adjoin.backend import Graph, Operand, UnsupportedError, const, dtypes
 from adjoin_onnx.backend import CPU, Bytes, strided
 from adjoin_onnx.rules.arrays import filled
 from adjoin_onnx.sizes import ExportError

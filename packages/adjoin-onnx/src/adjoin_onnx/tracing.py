@@ -4,10 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from adjoin.core import nest
-from adjoin.core.graph import TraceError
-from adjoin.core.value import Spec
-from adjoin.jit.recording import Recording, record
+from adjoin import Recording, TraceError, record
 from adjoin_onnx.sizes import ExportError
 
 Sizes = Mapping[str, int]
@@ -17,39 +14,41 @@ FAR = 1031
 """A size that is well past the usual bounds, such as that of `x[:512]`."""
 
 
+def traced(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    shapes: Sequence[Sequence[int]] | None = None,
+) -> Recording:
+    try:
+        return record(function, args, kwargs, shapes)
+    except TraceError as error:
+        raise ExportError(f"export: the model must be one that aj.compile can trace: {error}") from error
+
+
 class Prober:
-    """Traces one call, with other sizes along the free axes of its inputs."""
+    """Traces a call again, with other sizes along the free axes of its inputs."""
 
     def __init__(
         self,
-        function: Callable[..., Any],
-        structure: nest.Structure,
-        specs: Sequence[Spec],
+        trace: Callable[[Sequence[Sequence[int]]], Recording],
+        first: Recording,
         axes: Sequence[Mapping[int, str]],
     ) -> None:
-        self.function, self.structure, self.specs, self.axes = function, structure, specs, axes
-        self.example = {name: spec.shape[i] for spec, free in zip(specs, axes) for i, name in free.items()}
-        self._traced: dict[tuple[int, ...], Recording] = {}
+        self._trace = trace
+        self._inputs = [(x.spec.shape, free) for x, free in zip(first.inputs, axes)]
+        self.example = {name: shape[i] for shape, free in self._inputs for i, name in free.items()}
+        self._traced = {tuple(self.example.values()): first}
         self._failure: Exception | None = None
-        self.at(self.example)  # the model's own errors are for its caller to see
         self.pairs = {name: self._pair(name) for name in self.example}
 
     def at(self, sizes: Sizes) -> Trace:
         if (key := tuple(sizes.values())) not in self._traced:
-            specs = [
-                Spec(
-                    tuple(sizes[free[i]] if i in free else n for i, n in enumerate(x.shape)),
-                    x.dtype,
-                    x.device,
-                )
-                for x, free in zip(self.specs, self.axes)
+            shapes = [
+                [sizes[free[i]] if i in free else n for i, n in enumerate(shape)]
+                for shape, free in self._inputs
             ]
-            try:
-                self._traced[key] = record(self.function, self.structure, specs)
-            except TraceError as error:
-                raise ExportError(
-                    f"export: the model must be one that aj.compile can trace: {error}"
-                ) from error
+            self._traced[key] = self._trace(shapes)
         return sizes, self._traced[key]
 
     def _accepted(self, candidates: Iterable[Sizes], count: int) -> list[Trace]:

@@ -2,10 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from adjoin.backend import const
-from adjoin.core.graph import Graph, Node, Tracer
-from adjoin.core.op import Composite
-from adjoin.core.tensor import Tensor
+from adjoin.backend import Graph, Node, const
 from adjoin_onnx.alignment import Divergence, Step, Values, align, merged_attrs
 from adjoin_onnx.rules import RULES
 from adjoin_onnx.rules.arrays import filled
@@ -46,7 +43,7 @@ def _step(writer: Writer, step: Step, inputs: Sequence[Array], wanted: Sequence[
     outputs = [array("", values) for values in step.outputs]
     if all(0 in outputs[i].shape for i in wanted):  # runtimes often fail on empty operands
         return [filled(writer, outputs[i].shape, const(0, outputs[i].dtype)) for i in wanted]
-    is_composite = isinstance(op, Composite)
+    is_composite = step.nodes[0].is_composite
     if op.name in RULES and not (is_composite and any(0 in x.shape for x in inputs)):
         result = RULES[op.name](writer, outputs[0], *inputs, **merged_attrs(step.nodes))
         names = [result] if isinstance(result, str) else result or []
@@ -62,9 +59,5 @@ def _step(writer: Writer, step: Step, inputs: Sequence[Array], wanted: Sequence[
 
 
 def _definition(node: Node, wanted: Sequence[int]) -> Graph:
-    assert isinstance(node.op, Composite)
-    tracer = Tracer()
-    inputs = [tracer.placeholder(value.spec) for value in node.inputs]
-    with tracer.active():
-        results = node.op.define(list(map(Tensor, inputs)), node.attrs)
-    return Graph(inputs, tracer.nodes, [results[i]._value for i in wanted])
+    whole = node.definition()
+    return Graph(whole.inputs, whole.nodes, [whole.outputs[i] for i in wanted])

@@ -33,6 +33,7 @@ from adjoin.files.writing import save
 from adjoin.jit.function import compile
 from adjoin.jit.kernels import kernel
 from adjoin.jit.profiling import profile
+from adjoin.jit.recording import Recording, record
 from adjoin.ops import anomalies, assignment  # noqa: F401 (core reaches them by name)
 from adjoin.ops.creation import (
     arange,
@@ -194,3 +195,4 @@ __all__ = [
     "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot",
     "where", "zeros", "zeros_like",
 ]  # fmt: skip
+__all__ += ["Recording", "record"]

@@ -1,43 +1,32 @@
 """Elementwise ops, `aj.kernel` functions among them: a node for each part of their expressions."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import adjoin as aj
-from adjoin.backend import MATH, Expr, dtypes, rewrite, walk
-from adjoin.ops import activations, rectifiers
-from adjoin.ops.formula import Formula, argument
-from adjoin.ops.scalar import Scalar
+from adjoin.backend import MATH, Expr, activations, dtypes, walk
 from adjoin_onnx.rules.expansions import expanded
 from adjoin_onnx.rules.table import rule
 from adjoin_onnx.writer import Array, Writer, carrier
 
-_ACTIVATIONS: list[tuple[str, dict[str, Any], Callable[..., Any]]] = [
-    ("Gelu", {}, activations.gelu),
-    ("Gelu", {"approximate": "tanh"}, functools.partial(activations.gelu, approximate="tanh")),
-    ("HardSwish", {}, rectifiers.hardswish),
-    ("HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}, rectifiers.hardsigmoid),
-    ("Selu", {}, rectifiers.selu),
-    ("Elu", {}, rectifiers.elu),
-    ("Sigmoid", {}, aj.sigmoid),
-    ("Relu", {}, activations.relu),
-]
+_ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "gelu": ("Gelu", {}),
+    "gelu_tanh": ("Gelu", {"approximate": "tanh"}),
+    "hardswish": ("HardSwish", {}),
+    "hardsigmoid": ("HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}),
+    "selu": ("Selu", {}),
+    "elu": ("Elu", {}),
+    "sigmoid": ("Sigmoid", {}),
+    "relu": ("Relu", {}),
+}
 _NAMES = {op: op.capitalize() for op in (*MATH, "add", "sub", "mul", "div", "neg", "abs", "max", "min")}
 _NAMES |= {"rint": "Round", "quot": "Div", "lt": "Less", "le": "LessOrEqual", "eq": "Equal", "where": "Where"}
 _NAMES |= {op: f"Bitwise{op.capitalize()}" for op in ("and", "or", "xor", "not")}
 _LOGIC = {"and": "And", "or": "Or", "xor": "Xor", "not": "Not", "max": "Or", "min": "And", "eq": "Equal"}
 
 
-def _plain(node: Expr) -> Expr | None:
-    return node.args[0] if node.op == "ruled" else None
-
-
-@functools.cache
-def _patterns() -> list[tuple[Expr, tuple[str, Mapping[str, Any]]]]:
-    """Activations are known by what they compute, so they are found inside other kernels too."""
-    x = Scalar(argument(0, dtypes.float32))
-    return [(rewrite([f(x).expr], _plain)[0], (kind, attrs)) for kind, attrs, f in _ACTIVATIONS]
+_patterns = functools.cache(activations)
+"""Activations are known by what they compute, so they are found inside other kernels too."""
 
 
 def _matches(pattern: Expr, node: Expr, bound: list[Expr]) -> bool:
@@ -51,10 +40,10 @@ def _matches(pattern: Expr, node: Expr, bound: list[Expr]) -> bool:
 
 
 def _activation(w: Writer, node: Expr, names: Mapping[Expr, str]) -> str | None:
-    for pattern, (kind, attrs) in _patterns():
+    for name, (kind, attrs) in _ACTIVATIONS.items():
         bound: list[Expr] = []
         # Sigmoid's error is not relative to its tiny results.
-        if _matches(pattern, node, bound) and not (w.exact and kind == "Sigmoid"):
+        if _matches(_patterns()[name], node, bound) and not (w.exact and kind == "Sigmoid"):
             return w.op(kind, names[bound[0]], **attrs)
     return None
 
@@ -92,20 +81,20 @@ def _write(w: Writer, root: Expr, names: dict[Expr, str]) -> str:
             inner = Expr(node.attr, node.dtype, node.args)
             names[node] = _operation(w, inner, [names[arg] for arg in node.args])
         elif (plain := expanded(node)) is not None:
-            names[node] = _write(w, rewrite([plain], _plain)[0], names)
+            names[node] = _write(w, plain, names)
         else:
             names[node] = _operation(w, node, [names[arg] for arg in node.args])
     return names[root]
 
 
 @rule("pointwise")
-def _pointwise(w: Writer, out: Array, *inputs: Array, formula: Formula) -> list[str]:
-    names = {argument(i, x.dtype): x.name for i, x in enumerate(inputs)}
-    results = []
-    for expr, used, _ in formula.lowered:
-        result = _write(w, expr, names)
+def _pointwise(w: Writer, out: Array, *inputs: Array, results: Sequence[Expr]) -> list[str]:
+    names = {Expr("arg", x.dtype, attr=i): x.name for i, x in enumerate(inputs)}
+    written = []
+    for expr in results:
+        result, used = _write(w, expr, names), [node.attr for node in walk([expr]) if node.op == "arg"]
         if len(used) < len(inputs) and all(inputs[i].shape != out.shape for i in used):
             wide = w.op("Expand", w.cast(result, expr.dtype, expr.dtype.wide), w.vector(out.shape))
             result = w.cast(wide, expr.dtype.wide, expr.dtype)
-        results.append(result)
-    return results
+        written.append(result)
+    return written

@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from adjoin.backend import dtypes
-from adjoin.ops.recurrent import Cell
 from adjoin_onnx.rules.table import rule
 from adjoin_onnx.writer import Array, Writer
 
@@ -27,7 +26,7 @@ def _recurrence(
     c: Array,
     weight: Array,
     *bias: Array,
-    cell: Cell,
+    cell: Any,
     tf32: bool,
 ) -> list[str] | None:
     size, dtype = weight.shape[1], out.dtype.wide

@@ -15,6 +15,8 @@ from adjoin.backend.expr import (
     rewrite,
     walk,
 )
+from adjoin.backend.graph import Graph, Node, Value, activations
+from adjoin.backend.host import OnHost
 from adjoin.backend.integers import Integers
 from adjoin.backend.kernel import ALIGNMENT, Access, Kernel, Scatter, Store, Sweep
 from adjoin.backend.matrices import Matrices, Side, as_sum
@@ -22,8 +24,10 @@ from adjoin.backend.pool import Pool
 from adjoin.backend.program import Buffer, External, Operand, Program, Ref, Step, Strides, Work
 from adjoin.backend.raw import RawLaunch
 from adjoin.backend.sharing import HOST, Sharing
+from adjoin.backend.term import Term
 from adjoin.core import dtypes
 from adjoin.core.dtypes import DType
+from adjoin.core.errors import UnsupportedError
 
 __all__ = [
     "ALIGNMENT", "COMPARISONS", "HOST", "MATH", "REDUCTIONS", "VERSION", "Access", "Backend", "Buffer",
@@ -32,3 +36,4 @@ __all__ = [
     "Step", "Store", "Strides", "Sweep", "Work", "approximate", "approximate_mostly", "as_sum", "call",
     "cast", "const", "dtypes", "identity", "rewrite", "walk",
 ]  # fmt: skip
+__all__ += ["Graph", "Node", "OnHost", "Term", "UnsupportedError", "Value", "activations"]

@@ -2,18 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from adjoin.backend.graph import Graph
 from adjoin.backend.kernel import Kernel
 from adjoin.backend.program import Buffer, External, Operand, Program
 from adjoin.backend.sharing import Sharing
 from adjoin.core.dtypes import ALL, DType
-
-if TYPE_CHECKING:
-    from adjoin.core.graph import Graph
 
 VERSION = 1
 """The contract's version. It rises with any change that could break a backend, and not with additions."""
@@ -138,11 +136,11 @@ class Backend(ABC):
         """
         return None
 
-    def claim_graph(self, graph: "Graph", inputs: Sequence[Operand], generic: bool) -> External | None:
+    def claim_graph(self, graph: Graph, inputs: Sequence[Operand], generic: bool) -> External | None:
         """For engines with a compiler of their own: all of a program's ops as one call, or None.
 
-        The graph's outputs are distinct, computed and not empty; inputs may be empty. Its ops are core's own
-        and outside the versioned contract, so a backend that reads them must pin core's version.
+        The graph's outputs are distinct, computed and not empty; inputs may be empty. The ops' names
+        and attributes may change in any release, so a backend that reads them must pin core's version.
         """
         return None
 

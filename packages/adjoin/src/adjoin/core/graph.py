@@ -1,10 +1,12 @@
 """Graphs of ops, and the tracer that records them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
+import adjoin as aj
+from adjoin.backend import Graph as Graph
+from adjoin.backend import Node as Node
 from adjoin.core.modes import using
 from adjoin.core.value import Spec, Value
 
@@ -23,29 +25,6 @@ class TraceError(RuntimeError):
         self, message: str
     ) -> None:  # `aj.compile` watches for this call, in case the error is caught
         super().__init__(message)
-
-
-class Node(NamedTuple):
-    op: "Op"
-    inputs: Sequence[Value]
-    attrs: Attrs
-    outputs: Sequence[Value]
-
-
-@dataclass(frozen=True, eq=False)
-class Graph:
-    """Ops in a valid order. Its values have shapes and dtypes, but no layout yet."""
-
-    inputs: Sequence[Value]
-    nodes: Sequence[Node]
-    outputs: Sequence[Value]
-
-    def evaluate(self, inputs: Sequence[Any], apply: Callable[[Node, list[Any]], Sequence[Any]]) -> list[Any]:
-        """Runs the graph on anything that `apply` can run a node on."""
-        found = dict(zip(self.inputs, inputs))
-        for node in self.nodes:
-            found.update(zip(node.outputs, apply(node, [found[value] for value in node.inputs])))
-        return [found[value] for value in self.outputs]
 
 
 def extract(nodes: Sequence[Node], outputs: Sequence[Value]) -> Graph:
@@ -111,3 +90,13 @@ class Tracer(Interpreter):
         outputs = [Value(spec, self.source) for spec in specs]
         self.nodes.append(Node(op, values, attrs, outputs))
         return outputs
+
+
+def definition(node: Node) -> Graph:
+    """The trace of a composite's definition."""
+    op: Any = node.op
+    tracer = Tracer()
+    inputs = [tracer.placeholder(value.spec) for value in node.inputs]
+    with tracer.active():
+        results = op.define(list(map(aj.Tensor, inputs)), node.attrs)
+    return Graph(inputs, tracer.nodes, [result._value for result in results])

@@ -1,5 +1,6 @@
 """A function as a graph of ops, for tools that translate it and do not run it."""
 
+import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
@@ -27,19 +28,21 @@ class Site(NamedTuple):
 
 
 class Recording(NamedTuple):
-    """All that one call did with tensors. Its values have no data."""
+    """All that one call did with tensors, as nodes and values of `adjoin.backend`, which have no data."""
 
     nodes: Sequence[Node]
     sites: dict[Value, Site]
     """Where each node's results and each constant were made."""
     inputs: Sequence[Value]
+    input_names: list[str]
+    """After the parameters of the function or of its `forward`, as in `x`, `state.0` or `batch.image`."""
     state: Mapping[Value, Tensor]
     """The outside tensors that it read."""
-    constants: Mapping[Value, Value]
+    constants: Mapping[Value, Tensor]
     """The host data that it brought in."""
-    structure: nest.Structure
     outputs: Sequence[Value]
-    """The tensors of the result, which has that `structure`."""
+    output_names: list[str]
+    """`output`, or `output.0` and so on, or a dict's keys."""
     writes: Mapping[Value, Value | None]
     """For each input or state that the call changed, its new value, or None if another took its place."""
     path_of: Callable[[Any], str | None]
@@ -71,20 +74,33 @@ class _Locator(StateTracer):
         return outputs
 
 
-def record(function: Callable[..., Any], structure: nest.Structure, specs: Sequence[Spec]) -> Recording:
-    """Traces `function` without gradients, on the `(args, kwargs)` of that structure around such tensors.
+def record(
+    function: Callable[..., Any],
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    shapes: Sequence[Sequence[int]] | None = None,
+) -> Recording:
+    """The ops of a call without gradients, for exporters. `shapes` replace those of the arguments' tensors.
 
     Nothing runs and nothing changes. What `aj.compile` could not replay raises `TraceError`.
     """
+    structure, tensors = nest.flatten((tuple(args), dict(kwargs or {})))
+    if shapes is not None and len(shapes) != len(tensors):
+        raise ValueError(f"record: there are {len(shapes)} shapes for the {len(tensors)} tensors of the call")
     tracer = _Locator(sys._getframe())
-    inputs = [tracer.placeholder(spec) for spec in specs]
+    inputs = [
+        tracer.placeholder(Spec(tuple(shapes[i]) if shapes else x.shape, x.dtype, x.device))
+        for i, x in enumerate(tensors)
+    ]
     arguments = list(map(Tensor, inputs))
-    args, kwargs = nest.unflatten(structure, arguments)
+    positional, named = nest.unflatten(structure, arguments)
+    input_names = _names("", dict(zip(_parameters(function, len(args)), positional)) | named)
     watch = Watch({"": function})
     try:
         with using(tracer=tracer, grad=False):
-            form, results = nest.flatten(watch.run(lambda: function(*args, **kwargs)))
-        outputs = [tracer.resolve(tensor)._value for tensor in results]
+            result = watch.run(lambda: function(*positional, **named))
+        outputs = [tracer.resolve(tensor)._value for tensor in nest.flatten(result)[1]]
+        output_names = _names("", result)
         replaced = tensors_in(place.before.get(key) for place, values in watch.changes() for key in values)
     finally:
         watch.undo()
@@ -98,10 +114,28 @@ def record(function: Callable[..., Any], structure: nest.Structure, specs: Seque
         tracer.nodes,
         tracer.sites,
         inputs,
+        input_names,
         state,
-        tracer.constants,
-        form,
+        {value: Tensor(data) for value, data in tracer.constants.items()},
         outputs,
+        output_names,
         writes,
         watch.snapshot.path_of,
     )
+
+
+def _parameters(function: Callable[..., Any], count: int) -> list[str]:
+    """Names for at least `count` positional arguments."""
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return named + [f"input{i or ''}" for i in range(len(named), count)]
+
+
+def _names(name: str, value: Any) -> list[str]:
+    """A name for each tensor of a nest."""
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict) and nest.container(value):
+        return [leaf for key, x in value.items() for leaf in _names(f"{name}.{key}" if name else str(key), x)]
+    name, count = name or "output", len(nest.flatten(value)[1])
+    return [name] if count == 1 else [f"{name}.{i}" for i in range(count)]
