@@ -48,11 +48,14 @@ def main(argv=None):
     adjoin_onnx.export(model, example, args.path, dynamic_axes=axes)
     print(f"wrote {args.path.stat().st_size / 1e6:.1f} MB in {time.perf_counter() - start:.1f} s")
 
+    (theirs,) = onnxruntime.InferenceSession(args.path).run(None, dict.fromkeys(axes, other.numpy()))
     with aj.no_grad():
         ours = model(other).numpy()
-    (theirs,) = onnxruntime.InferenceSession(args.path).run(None, dict.fromkeys(axes, other.numpy()))
-    difference, largest = np.abs(theirs - ours).max(), np.abs(ours).max()
-    print(f"on an input of {other.shape}, logits up to {largest:.1f} differ by at most {difference:.1e}")
+        exact = model.to(aj.float64)(other.astype(aj.float64) if other.dtype.is_float else other).numpy()
+    print(f"on an input of {other.shape}, logits reach {np.abs(ours).max():.1f}; the largest differences:")
+    print(f"adjoin to float64: {np.abs(ours - exact).max():.1e}")
+    print(f"ONNX Runtime to float64: {np.abs(theirs - exact).max():.1e}")
+    print(f"ONNX Runtime to adjoin: {np.abs(theirs - ours).max():.1e}")
 
 
 if __name__ == "__main__":

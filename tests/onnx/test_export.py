@@ -48,6 +48,7 @@ FREE = {
     "padded": lambda x: aj.pad(x, [(0, 1), (2, 0), (0, 0)]),
     "host": lambda x: x * aj.asarray([1.0, 2, 3, 4]) + x[:, :, [3, 0, 1, 1]],
     "written": written,
+    "rolled": lambda x: aj.roll(x, (-1, 3, 1), axis=(0, 1, 2)),
     "einsum": lambda x: aj.einsum("btc,bsc->ts", x, x),
 }
 
@@ -81,6 +82,38 @@ def test_images_of_any_size(exported):
     layers = nn.Conv2d(3, 4, 3, 2, 1), nn.GroupNorm(2, 4), nn.MaxPool2d(2), nn.Upsample(scale_factor=2)
     model = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
     exported(model, normal((1, 3, 16, 16)), {"x": [0, 2, 3]}).check(normal((2, 3, 21, 10)))
+
+
+@pytest.mark.parametrize(("mode", "corners"), [("nearest", False), ("bilinear", False), ("bilinear", True)])
+def test_an_image_is_resized_to_another_of_any_size(mode, corners, exported):
+    def function(x):
+        small = F.avg_pool2d(x, 3, 3, 1)
+        return F.interpolate(small, x.shape[2:], None, mode, corners), F.adaptive_max_pool2d(x, 1)
+
+    exported(function, normal((1, 2, 3, 8)), {"x": [3]}).check(normal((1, 2, 3, 2000)))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [nn.MaxPool2d(3, 2, 1), nn.MinPool2d(2), nn.AdaptiveMaxPool2d(2), nn.Hardswish(), nn.Softmax()],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_nan_and_minus_infinity_stay_what_they_are(function, exported):
+    x = np.random.default_rng(0).standard_normal((2, 16, 4, 4), "f4")
+    x[0], x[1, 0] = -np.inf, np.finfo("f4").min
+    for i in range(16):
+        x[:, i, i // 4, i % 4] = np.nan
+    exported(function, normal(x.shape)).check(aj.asarray(x))
+
+
+def test_statistics_survive_a_large_mean_and_a_long_batch(exported):
+    file, x = exported(nn.GroupNorm(2, 4), normal((2, 4, 64))), normal((3, 4, 64)) + 1000
+    np.testing.assert_allclose(file.run(x)[0], file.model(x).numpy(), atol=1e-4)
+    exported(lambda x: x.mean(0), normal((1, 2))).check(aj.full((2**21, 2), 0.3))
+
+
+def test_the_logarithm_of_a_tiny_probability_is_right(exported):
+    exported(lambda x: aj.log(aj.sigmoid(x)), normal(2)).check(aj.asarray([-60.0, -20, -12, 3]))
 
 
 def test_gpt2_takes_any_text_that_it_has_positions_for(exported):
@@ -223,6 +256,8 @@ REFUSED = {
     "one": (lambda: Does(lambda _, x: x * 2 if len(x) == 1 else aj.exp(x)), "other work is done"),
     "root": (lambda: Does(lambda _, x: x / math.sqrt(len(x))), "no sum of products"),
     "bounded": (lambda: Does(lambda _, x: x * min(len(x), 512)), "no sum of products"),
+    "remainder": (lambda: Does(lambda _, x: x * (len(x) % 4 == 2)), "0.0 at batch 5, 1.0 at batch 6"),
+    "empty": (lambda: Does(lambda _, x: x[9:] * 2), "no sum of products"),
     "product": (
         lambda: Does(lambda _, x: aj.cumulative_prod(x, axis=0)),
         "cumulative_prod along a free axis",
@@ -255,6 +290,13 @@ def test_what_has_no_free_axis_can_be_exported_at_one_size(exported):
     exported(lambda x: aj.stack([row / math.sqrt(len(x)) for row in x]), normal((3, 4)), {}).check(
         normal((3, 4))
     )
+
+
+def test_a_private_file_stays_private(tmp_path):
+    (path := tmp_path / "model.onnx").touch(0o600)
+    mode = path.stat().st_mode
+    export(nn.Linear(40, 20), aj.ones((3, 40)), path, external_data=True)
+    assert [file.stat().st_mode for file in tmp_path.iterdir()] == [mode, mode]
 
 
 def test_a_failed_write_leaves_nothing(tmp_path):

@@ -16,7 +16,6 @@ CASES = [
     for case in row.cases()
     if case.thorough and case.sample.compiles and not case.sample.large
     if case.dtype is not aj.float64 or row.name not in NO_FLOAT64
-    if case.sample.smooth or row.name != "max_pool2d"  # what MaxPool makes of NaN is the runtime's choice
 ]
 
 

@@ -60,8 +60,10 @@ def export(
     prober = Prober(trace, first, axes)
     grid = prober.grid()
     proto, weights = _convert(model, grid, inputs, outputs)
-    if prober.pairs:  # only now, since a loop over a free axis would take long to trace at a large size
-        proto, weights = _convert(model, grid + prober.checks(), inputs, outputs)
+    # A logarithm would magnify the error of a runtime's Sigmoid, which is not relative to its tiny results.
+    exact = {"Sigmoid", "Log"} <= {node.op_type for node in proto.graph.node}
+    if prober.pairs or exact:  # only now, since a loop over a free axis is slow to trace at a large size
+        proto, weights = _convert(model, grid + prober.checks(), inputs, outputs, exact)
     files.write(proto, weights, target, external_data)
 
 
@@ -82,11 +84,11 @@ def _refuse_repeats(chosen: Sequence[str]) -> None:
 
 
 def _convert(
-    model: Any, traces: Sequence[Trace], inputs: Sequence[str], outputs: Sequence[str]
+    model: Any, traces: Sequence[Trace], inputs: Sequence[str], outputs: Sequence[str], exact: bool = False
 ) -> tuple[onnx.ModelProto, dict[str, Tensor]]:
     """The model without its weights, and those by name."""
     recordings = [recording for _, recording in traces]
-    layers, writer = names.Layers(model, recordings), Writer([sizes for sizes, _ in traces])
+    layers, writer = names.Layers(model, recordings), Writer([sizes for sizes, _ in traces], exact)
     for recording in recordings:
         _refuse_effects(recording, layers, inputs)
     graphs, held = _graphs(recordings)
@@ -110,10 +112,10 @@ def _convert(
         results = translate(writer, graphs, arrays, announce)
     except Divergence as error:
         place = next(filter(None, [layers.path(value)[1] for value in error.values]), place)
-        sizes = ", ".join(f"{name} {writer.size_of(name)}" for name in writer.traces[0])
+        sizes = " and ".join(f"{name} {sorted({at[name] for at, _ in traces})}" for name in traces[0][0])
         raise ExportError(f"export: {error}{place}, as traces at {sizes} show; {_FIX}") from None
     except ExportError as error:
-        raise ExportError(f"export: {error}{place}{f'; {_FIX}' if len(traces) > 1 else ''}") from None
+        raise ExportError(f"export: {error}{place}{f'; {_FIX}' if traces[0][0] else ''}") from None
     return writer.model(arrays[: len(inputs)], dict(zip(outputs, results))), weights
 
 

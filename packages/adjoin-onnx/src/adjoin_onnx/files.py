@@ -1,5 +1,7 @@
 """Writing a model with its weights, whole or not at all."""
 
+import os
+import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -37,6 +39,11 @@ def write(model: onnx.ModelProto, weights: Mapping[str, Tensor], path: Path, ext
                 file.write(raw.data)
         draft.write_bytes(model.SerializeToString())
         onnx.checker.check_model(draft)
+        for new in [data, draft] if data.stat().st_size else [draft]:
+            with new.open("ab") as file:
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, new)
         if data.stat().st_size:
             data.replace(target.with_name(data.name))
         draft.replace(target)

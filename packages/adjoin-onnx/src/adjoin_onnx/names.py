@@ -80,8 +80,10 @@ class Layers:
         site = next((each.sites[value] for each in self.recordings if value in each.sites), None)
         if site is None:
             return "", ""
+        path, phrases = "", [f"at {site.line}"] if site.line else []
         for layer in reversed(site.callers):
-            if (path := self._paths.get(id(getattr(layer, "__dict__", None)))) is not None:
-                kind = type(layer).__name__
-                return path, f" (in {f'{path}, a {kind}' if path else kind}, at {site.line})"
-        return "", f" (at {site.line})"
+            if (key := id(getattr(layer, "__dict__", None))) in self._paths:
+                path, kind = self._paths[key], type(layer).__name__
+                phrases.insert(0, f"in {path}, a {kind}" if path else f"in {kind}")
+                break
+        return path, f" ({', '.join(phrases)})" if phrases else ""

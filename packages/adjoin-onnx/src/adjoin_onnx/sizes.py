@@ -30,9 +30,6 @@ class Size:
     __mul__ = __rmul__ = _operator(operator.mul)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
 
-    def __repr__(self) -> str:
-        return "/".join(map(repr, self.values))
-
 
 Dim = int | Size
 Dims = tuple[Dim, ...]
@@ -91,3 +88,17 @@ def fit(size: Size, traces: Sequence[Mapping[str, int]]) -> Polynomial | None:
         for value, trace in zip(size.values, traces)
     )
     return found if holds else None
+
+
+def described(size: Size, traces: Sequence[Mapping[str, int]]) -> str:
+    """For errors: the values of `size`, each with the sizes of just the axes that it depends on."""
+
+    def cases(names: Sequence[str]) -> list[tuple[tuple[int, ...], str]]:
+        return sorted({(tuple(t[name] for name in names), repr(n)) for t, n in zip(traces, size.values)})
+
+    names = list(traces[0])
+    for name in traces[0]:
+        rest = [other for other in names if other != name]
+        if len(dict(cases(rest))) == len(cases(rest)):
+            names = rest
+    return ", ".join(f"{n} at {' and '.join(map('{} {}'.format, names, at))}" for at, n in cases(names))

@@ -86,20 +86,24 @@ class Prober:
         return found
 
     def checks(self) -> list[Trace]:
-        """For each axis, a third size that is as large as the model takes, and the size 1."""
+        """For each axis, the largest size that the model takes and the smallest; then some near the grid."""
         base = {name: pair[0] for name, pair in self.pairs.items()}
-        found = []
+        large, small = [], [self.at(self.example)]
         for name, pair in self.pairs.items():
             far = max(FAR, 2 * max(pair) + 1)
             sizes = [*(far >> i for i in range(far.bit_length()) if far >> i > max(pair)), max(pair) + 1]
             third = self._accepted(({**base, name: n} for n in (*sizes, min(pair) - 1) if n > 0), 1)
             if not third:
                 raise ExportError(f"export: the axis {name!r} is not free: it takes only the sizes {pair}")
-            found += third + self._accepted([{**base, name: 1}], 1)
-        found.append(self.at(self.example))
+            large += third
+            small += self._accepted(({**base, name: n} for n in range(1, min(*pair, 4))), 3)
+        for step in 1, 2:  # with the grid, four sizes in a row, for numbers that go by a remainder
+            above = {name: max(pair) + step for name, pair in self.pairs.items()}
+            below = {name: max(min(pair) - step, 2) for name, pair in self.pairs.items()}
+            large += self._accepted([above, below], 1)
         # Where a tensor has become empty, as `x[1:]` does at 1, the trace no longer shows its bounds.
         usual = _empties(self.at(base)[1])
-        return [trace for trace in found if _empties(trace[1]) == usual]
+        return large + [trace for trace in small if _empties(trace[1]) <= usual]
 
 
 def _empties(recording: Recording) -> int:

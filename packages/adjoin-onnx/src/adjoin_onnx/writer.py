@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from adjoin.backend import DType, dtypes
-from adjoin_onnx.sizes import Dim, Dims, ExportError, Size, fit, is_fixed
+from adjoin_onnx.sizes import Dim, Dims, ExportError, Size, described, fit, is_fixed
 
 OPSET = 21
 
@@ -133,8 +133,9 @@ class Writer:
         if not is_whole and size in self._measures:  # as after a strided convolution
             return self.cast(self._read(size), dtypes.int64, dtype)
         if polynomial is None or not (is_whole or dtype.is_float):
-            axes = ", ".join(f"{name} is {self.size_of(name)}" for name in self.traces[0])
-            raise ExportError(f"a number is {size} where {axes}, which no sum of products of the sizes gives")
+            raise ExportError(
+                f"a number is {described(size, self.traces)}, which no sum of products of the sizes gives"
+            )
         inner = dtypes.int64 if is_whole else dtype.wide
         terms = []
         for names, factor in polynomial.items():

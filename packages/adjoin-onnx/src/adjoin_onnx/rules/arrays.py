@@ -98,6 +98,23 @@ def _flip(w: Writer, out: Array, x: Array, *, axes: Sequence[int]) -> str:
     return w.op("Slice", x, *map(w.constant, bounds)) if axes else x.name
 
 
+@rule("roll")
+def _roll(w: Writer, out: Array, x: Array, *, shifts: Dims) -> str | None:
+    """The shifts come as remainders of the lengths. Along a free axis, the longest shows what was asked."""
+    if is_fixed(*x.shape):
+        return None
+    y = x.name
+    for axis, (length, shift) in enumerate(zip(x.shape, shifts)):
+        pairs = values_of(length, shift)
+        longest, last = max(pairs)
+        likely = sorted([last, last - longest], key=abs)
+        asked = next((c for c in likely if all(c % n == at for n, at in pairs)), shift)
+        if asked != 0:
+            places = w.op("Mod", w.op("Sub", counting(w, length), w.constant(asked)), w.constant(length))
+            y = w.op("Gather", y, places, axis=axis)
+    return y
+
+
 @rule("put")
 def _put(w: Writer, out: Array, x: Array, piece: Array, *, region: Region) -> str:
     if 0 in piece.shape or piece.shape == x.shape:

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from adjoin.backend import DType, dtypes
 from adjoin_onnx.rules.arrays import counting, reshaped
-from adjoin_onnx.rules.reductions import deviations, reduced
+from adjoin_onnx.rules.reductions import count_of, deviations, reduce, reduced, sum_type
 from adjoin_onnx.rules.table import rule
 from adjoin_onnx.sizes import Dim, Dims, each, is_fixed
 from adjoin_onnx.writer import Array, Writer, carrier
@@ -111,12 +112,22 @@ def _conv2d_weight_grad(
 
 
 @rule("max_pool2d")
-def _max_pool2d(w: Writer, out: Array, x: Array, *, size: Dims, stride: Dims, padding: Pair) -> str | None:
-    if w.exact:  # MaxPool may pass over NaN
-        return None
+def _max_pool2d(w: Writer, out: Array, x: Array, *, size: Dims, stride: Dims, padding: Pair) -> str:
     if size == x.shape[2:] and not any(padding):
-        return w.narrow(reduced(w, "ReduceMax", w.wide(x), [2, 3]), x.dtype)
-    return _product(w, "MaxPool", out, x, kernel_shape=size, strides=stride, pads=padding * 2)
+        return reduce(w, out, x, kind="amax", axes=[2, 3])
+    pool = partial(w.op, "MaxPool", kernel_shape=size, strides=stride, pads=padding * 2)
+    wide, dtype = w.wide(x), carrier(x.dtype)
+    zero, lowest = w.constant(0, dtype), w.constant(-math.inf, dtype)
+    # MaxPool may pass over NaN, and start from the lowest finite number. A pool of marks finds those windows.
+    marks = w.op("IsNaN", wide), w.op("Equal", wide, lowest)
+    found = pool(w.op("Sub", *[w.cast(mark, dtypes.bool, dtype) for mark in marks]))
+    y = w.op("Where", w.op("Less", found, zero), lowest, pool(wide))
+    return w.narrow(w.op("Where", w.op("Greater", found, zero), w.constant(math.nan, dtype), y), x.dtype)
+
+
+@rule("adaptive_max_pool2d")
+def _adaptive_max_pool2d(w: Writer, out: Array, x: Array, *, size: Pair) -> str | None:
+    return reduce(w, out, x, kind="amax", axes=[2, 3]) if size == (1, 1) else None
 
 
 @rule("avg_pool2d")
@@ -136,22 +147,55 @@ def _adaptive_avg_pool2d(w: Writer, out: Array, x: Array, *, size: Pair) -> str 
 
 
 @rule("interpolate")
-def _interpolate(
-    w: Writer, out: Array, x: Array, *, size: Dims, mode: str, align_corners: bool
-) -> str | None:
-    # Resize finds the nearest pixel in floating point, which is sure to be right only at whole factors.
+def _interpolate(w: Writer, out: Array, x: Array, *, size: Dims, mode: str, align_corners: bool) -> str:
+    # Resize finds positions in float32. They are exact at some factors, and close in small images.
     factors = [each(lambda new, old: new / old, *pair) for pair in zip(size, x.shape[2:])]
     is_whole = is_fixed(*factors) and all(factor.is_integer() for factor in factors)
-    if x.dtype is dtypes.float64 or (mode == "nearest" and not is_whole):
-        return None
-    attrs = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
-    if mode != "nearest":
-        attrs = {
-            "mode": "linear",
-            "coordinate_transformation_mode": "align_corners" if align_corners else "half_pixel",
-        }
-    target = [w.constant([1, 1, *factors], dtypes.float32)] if is_whole else ["", w.vector(out.shape)]
-    return w.narrow(w.op("Resize", w.wide(x), "", *target, **attrs), x.dtype)
+    if mode == "nearest":
+        attrs = {"mode": "nearest", "nearest_mode": "floor", "coordinate_transformation_mode": "asymmetric"}
+        is_right = is_whole
+    else:
+        frame = "align_corners" if align_corners else "half_pixel"
+        attrs = {"mode": "linear", "coordinate_transformation_mode": frame}
+        is_exact = is_whole and not align_corners and all(int(n).bit_count() == 1 for n in factors)
+        is_right = is_exact or all(isinstance(n, int) and n <= 128 for n in x.shape[2:])
+    y = w.wide(x)
+    if is_right and x.dtype is not dtypes.float64:
+        target = [w.constant([1, 1, *factors], dtypes.float32)] if is_whole else ["", w.vector(out.shape)]
+        return w.narrow(w.op("Resize", y, "", *target, **attrs), x.dtype)
+    for axis in 3, 2:
+        old, new = x.shape[axis], out.shape[axis]
+        if mode == "nearest":
+            y = w.op(
+                "Gather",
+                y,
+                w.op("Div", w.op("Mul", counting(w, new), w.constant(old)), w.constant(new)),
+                axis=axis,
+            )
+        else:
+            y = _blended(w, Array(y, (), x.dtype.wide), axis, old, new, align_corners)
+    return w.narrow(y, x.dtype)
+
+
+def _blended(w: Writer, x: Array, axis: int, old: Dim, new: Dim, align_corners: bool) -> str:
+    """Linear interpolation along an axis of images, at positions that are fractions of integers."""
+    one = w.constant(1)
+    last = w.op("Sub", w.constant(old), one)
+    if align_corners:
+        above, below = (
+            w.op("Mul", counting(w, new), last),
+            w.op("Max", w.op("Sub", w.constant(new), one), one),
+        )
+    else:
+        odd = w.op("Add", counting(w, new), w.op("Add", counting(w, new), one))
+        above = w.op("Max", w.op("Sub", w.op("Mul", odd, w.constant(old)), w.constant(new)), w.constant(0))
+        below = w.op("Add", w.constant(new), w.constant(new))
+    first = w.op("Div", above, below)
+    second = w.op("Min", w.op("Add", first, one), last)
+    share = w.op("Div", *[w.cast(n, dtypes.int64, x.dtype) for n in (w.op("Mod", above, below), below)])
+    share = w.op("Reshape", share, w.constant([-1] + [1] * (3 - axis)))
+    parts = (first, w.op("Sub", w.constant(1, x.dtype), share)), (second, share)
+    return w.op("Add", *[w.op("Mul", w.op("Gather", x, at, axis=axis), weight) for at, weight in parts])
 
 
 @rule("normalize")
@@ -164,11 +208,17 @@ def _normalize(
         return w.narrow(y, x.dtype)
     if features == (1, 2) and dtype is dtypes.float32:  # channels that were split into groups
         batch, groups, channels, *rest = x.shape
-        joined = reshaped(w, x._replace(name=w.wide(x)), (batch, groups * channels, *rest))
+        # Runtimes take the variance from the mean square, which a large mean would drown.
+        joined = reshaped(
+            w, x._replace(name=deviations(w, w.wide(x), axes)), (batch, groups * channels, *rest)
+        )
         y = w.op("GroupNormalization", joined, *map(w.wide, affine), num_groups=groups, epsilon=float(eps))
         return w.narrow(w.op("Reshape", y, w.op("Shape", x)), x.dtype)
     apart = deviations(w, w.wide(x), axes)
-    variance = reduced(w, "ReduceMean", w.op("Mul", apart, apart), axes)
+    inner = sum_type(w, dtype, count_of(x, axes))
+    variance = w.cast(
+        reduced(w, "ReduceMean", w.cast(w.op("Mul", apart, apart), dtype, inner), axes), inner, dtype
+    )
     y = w.op("Div", apart, w.op("Sqrt", w.op("Add", variance, w.constant(eps, dtype))))
     shape: list[Dim] = [n if axis in features else 1 for axis, n in enumerate(x.shape)]
     weight, bias = (reshaped(w, each._replace(name=w.wide(each)), shape) for each in affine)
@@ -184,7 +234,7 @@ def _batch_norm(w: Writer, out: Array, x: Array, mean: Array, var: Array, *affin
 
 def _over_line(w: Writer, kind: str, x: str, dtype: DType, axis: int) -> str:
     """A softmax or its logarithm. ONNX's give NaN for a line that is all `-inf`, where adjoin's do not."""
-    is_blank = w.op("Equal", reduced(w, "ReduceMax", x, [axis]), w.constant(-math.inf, dtype))
+    is_blank = reduced(w, "ReduceMin", w.op("Equal", x, w.constant(-math.inf, dtype)), [axis])
     blank = w.constant(0 if kind == "Softmax" else -math.inf, dtype)
     return w.op("Where", is_blank, blank, w.op(kind, x, axis=axis))
 

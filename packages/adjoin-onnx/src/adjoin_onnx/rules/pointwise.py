@@ -42,9 +42,11 @@ def _matches(pattern: Expr, node: Expr, bound: list[Expr]) -> bool:
 def _activation(w: Writer, node: Expr, names: Mapping[Expr, str]) -> str | None:
     for name, (kind, attrs) in _ACTIVATIONS.items():
         bound: list[Expr] = []
-        # Sigmoid's error is not relative to its tiny results.
         if _matches(_patterns()[name], node, bound) and not (w.exact and kind == "Sigmoid"):
-            return w.op(kind, names[bound[0]], **attrs)
+            x = names[bound[0]]
+            if kind == "HardSwish":  # ONNX's is a product, which is NaN at -inf
+                x = w.op("Max", x, w.constant(-3, node.dtype))
+            return w.op(kind, x, **attrs)
     return None
 
 

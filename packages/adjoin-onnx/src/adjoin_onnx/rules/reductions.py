@@ -8,7 +8,7 @@ from typing import Any
 from adjoin.backend import DType, const, dtypes, identity
 from adjoin_onnx.rules.arrays import filled
 from adjoin_onnx.rules.table import rule
-from adjoin_onnx.sizes import Dim, each, product, values_of
+from adjoin_onnx.sizes import Dim, each, product
 from adjoin_onnx.writer import Array, Source, Writer, carrier
 
 _REDUCTIONS = {"sum": "ReduceSum", "prod": "ReduceProd", "amax": "ReduceMax", "amin": "ReduceMin"}
@@ -18,24 +18,24 @@ def reduced(w: Writer, kind: str, x: Source, axes: Sequence[int], keepdims: bool
     return w.op(kind, x, w.constant(axes), keepdims=int(keepdims), noop_with_empty_axes=1)
 
 
-def _count(x: Array, axes: Sequence[int]) -> Any:
+def count_of(x: Array, axes: Sequence[int]) -> Any:
     return product([x.shape[axis] for axis in axes])
 
 
 def sum_type(w: Writer, dtype: DType, count: Dim) -> DType:
     """The type to add up `count` terms in. Runtimes add them one by one, so a long sum needs float64."""
-    is_long = min(values_of(count))[0] > (2**8 if w.exact else 2**16)
+    is_long = not isinstance(count, int) or count > (2**8 if w.exact else 2**12)
     return dtypes.float64 if dtype.is_float and is_long else carrier(dtype)
 
 
 @rule("reduce")
-def _reduce(w: Writer, out: Array, x: Array, *, kind: str, axes: Sequence[int], split: bool = True) -> str:
+def reduce(w: Writer, out: Array, x: Array, *, kind: str, axes: Sequence[int], split: bool = True) -> str:
     if 0 in x.shape:
         return filled(w, out.shape, identity(kind, x.dtype))
     if not axes:
         return x.name
     if kind in ("sum", "prod"):
-        dtype = sum_type(w, x.dtype, _count(x, axes))
+        dtype = sum_type(w, x.dtype, count_of(x, axes))
         return w.cast(reduced(w, _REDUCTIONS[kind], w.cast(x, x.dtype, dtype), axes), dtype, x.dtype)
     wide = w.wide(x)
     if x.dtype is dtypes.uint64:  # with the top bit flipped, int64 has the same order
@@ -51,7 +51,7 @@ def _reduce(w: Writer, out: Array, x: Array, *, kind: str, axes: Sequence[int], 
 
 @rule("mean")
 def _mean(w: Writer, out: Array, x: Array, *, axes: Sequence[int], keepdims: bool) -> str:
-    dtype = sum_type(w, out.dtype, _count(x, axes))
+    dtype = sum_type(w, out.dtype, count_of(x, axes))
     return w.cast(reduced(w, "ReduceMean", w.cast(x, x.dtype, dtype), axes, keepdims), dtype, out.dtype)
 
 
@@ -65,9 +65,9 @@ def deviations(w: Writer, x: Source, axes: Sequence[int]) -> str:
 def _var(
     w: Writer, out: Array, x: Array, *, axes: Sequence[int], keepdims: bool, correction: float, root: bool
 ) -> str:
-    dtype = sum_type(w, out.dtype, _count(x, axes))
+    dtype = sum_type(w, out.dtype, count_of(x, axes))
     apart = deviations(w, w.cast(x, x.dtype, dtype), axes)
-    freedom = w.constant(each(lambda count: max(count - correction, 0), _count(x, axes)), dtype)
+    freedom = w.constant(each(lambda count: max(count - correction, 0), count_of(x, axes)), dtype)
     variance = w.op("Div", reduced(w, "ReduceSum", w.op("Mul", apart, apart), axes, keepdims), freedom)
     return w.cast(w.op("Sqrt", variance) if root else variance, dtype, out.dtype)
 

@@ -24,7 +24,7 @@ class Site(NamedTuple):
     callers: tuple[Any, ...]
     """The objects, such as modules, whose `__call__` was running, outermost first."""
     line: str
-    """The innermost `file:line` outside core."""
+    """The innermost `file:line` of the user's code, or "" if only adjoin's layers ran."""
 
 
 class Recording(NamedTuple):
@@ -66,7 +66,8 @@ class _Locator(StateTracer):
         while frame.f_back and frame is not self.outermost:
             code = frame.f_code
             if not is_library(code.co_filename):
-                line = line or f"{code.co_filename}:{frame.f_lineno}"
+                if not line and not frame.f_globals.get("__name__", "").startswith("adjoin."):
+                    line = f"{code.co_filename}:{frame.f_lineno}"
                 if code.co_name == "__call__":
                     callers.append(frame.f_locals.get("self"))
             frame = frame.f_back
