@@ -179,16 +179,18 @@ def test_by_default_the_order_follows_the_seed_of_the_device(device):
 
 
 @pytest.mark.parametrize("kind", [np.asarray, aj.asarray, list], ids=["array", "tensor", "list"])
-@pytest.mark.parametrize("length", [14, 15, 19])
-def test_shards_share_out_each_batch(kind, length):
+@pytest.mark.parametrize(("length", "last"), [(14, 3), (15, 1), (17, 1), (19, 2), (20, 3)])
+def test_shards_share_out_each_batch(kind, length, last):
+    """`last` shards share the last batch, since batch norm needs two samples."""
     data = {"x": kind(range(length)), "name": np.arange(length).astype(str)}
     whole, *shards = (
         list(DataLoader(data, 7, shuffle=True, seed=1, shard=shard))
         for shard in [(0, 1), (0, 3), (1, 3), (2, 3)]
     )
     for i, shard in enumerate(shards):
-        assert [batch["x"].tolist() for batch in shard] == [batch["x"].tolist()[i::3] for batch in whole]
-        assert [list(batch["name"]) for batch in shard] == [list(batch["name"])[i::3] for batch in whole]
+        parts = [slice(i, None, 3)] * (len(whole) - 1) + [slice(i, None, last) if i < last else slice(0)]
+        assert [batch["x"].tolist() for batch in shard] == [b["x"].tolist()[p] for b, p in zip(whole, parts)]
+        assert [list(batch["name"]) for batch in shard] == [list(b["name"])[p] for b, p in zip(whole, parts)]
 
 
 def test_every_shard_needs_a_sample_of_a_full_batch():

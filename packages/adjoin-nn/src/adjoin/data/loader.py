@@ -33,8 +33,9 @@ class DataLoader:
     generator draws. Each new iteration starts the next epoch, except that the first after `load_state_dict`
     goes on where the saved loader was.
 
-    With `shard=(i, n)`, it gives every `n`th sample of each batch, from the `i`th on. Of a short last batch,
-    that may be none. Loaders with one seed and each `i` share out the batches between them.
+    With `shard=(i, n)`, it gives every `n`th sample of each batch, from the `i`th on. A short last batch
+    goes to as many shards as get two samples each, and the rest get none. Loaders with one seed and each `i`
+    share out the batches between them.
     """
 
     def __init__(
@@ -97,10 +98,16 @@ class DataLoader:
             raise ValueError(f"DataLoader: batches of {size} have no shard {index} of {count}")
         only_arrays = self._columns and all(isinstance(c, np.ndarray | Tensor) for c in self._columns)
         batches = self._of_arrays if only_arrays and self.collate_fn is collate else self._of_samples
-        own = order if count == 1 else order[np.arange(len(order)) % size % count == index]
+        short = len(order) % size if count > 1 else 0
+        full, last = order[: len(order) - short], order[len(order) - short :]
+        own = full if count == 1 else full.reshape(-1, size)[:, index::count].ravel()
         yield from batches(own, len(range(index, size, count)))
-        if 0 < len(order) % size <= index:  # any sample shows the shapes of an empty batch
-            yield from map(_emptied, batches(order[:1], 1))
+        # Batch norm cannot train on one sample, so fewer shards take two each.
+        sharers = min(count, max(short // 2, 1) if size >= 2 * count else short)
+        if short and index < sharers:
+            yield from batches(last[index::sharers], size)
+        elif short:  # any sample shows the shapes of an empty batch
+            yield from map(_emptied, batches(last[:1], 1))
 
     def _of_arrays(self, order: Indices, size: int) -> Iterator[Any]:
         """Many batches are gathered and sent at once, so that each costs little more than a slice."""
