@@ -119,16 +119,23 @@ def test_buckets_keep_their_order_and_wait_only_for_their_own_gradients(trained)
         ("kill", "signal 9"),
         ("exit", "no space is left.*rank 1 has ended while others go on"),
         ("early", "there is no data.*rank 1 has ended while others go on"),
+        ("absent", "a package is missing.*another has ended without joining"),
         ("freeze", "out of step"),
     ],
 )
 def test_a_rank_that_fails_ends_the_job(how, message, launch, device, tmp_path):
-    if how == "freeze" and device.name == "cuda":
-        pytest.skip("a card cannot raise")
     job = launch(2, WORKER, device, tmp_path, how)
     assert job.returncode != 0
     assert re.search(message, job.stderr + job.stdout, re.DOTALL), job.stderr + job.stdout
     assert list(tmp_path.iterdir()) == []
+
+
+def test_other_gradients_are_noticed_where_a_step_cannot_raise(launch, device, tmp_path):
+    job = launch(2, WORKER, device, tmp_path, "diverge")
+    assert job.returncode != 0
+    assert re.search(r"rank 1 failed.*in agree.*out of step", job.stderr, re.DOTALL), job.stderr
+    for rank in 0, 1:
+        assert [p.tolist() for p in aj.load(tmp_path / f"kept-{rank}")] == [[0, 0], [0, 0]]
 
 
 def test_a_bad_index_on_one_rank_stops_the_update_on_all(launch, device, tmp_path):

@@ -1,5 +1,6 @@
 """What each rank of a test runs: `worker.py DEVICE FOLDER SCENARIO`. It leaves its findings in the folder."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -120,12 +121,43 @@ def failing(dist, how):
     run.step(x, y)
 
 
+def diverging(dist, folder):
+    """Ranks get gradients for different parameters, over a transport that cannot raise, as NCCL cannot."""
+    usual = dist.transports.Mpi.all_reduce
+
+    def silent(*args):
+        def call(*buffers):
+            with contextlib.suppress(dist.RankError):
+                usual(*args)(*buffers)
+
+        return call
+
+    dist.transports.Mpi.all_reduce = silent
+    parameters = dist.broadcast([nn.Parameter(aj.ones(size)) for size in (2, 2, 50)])
+    opt = optim.SGD(parameters, lr=1.0)
+    step = aj.compile(lambda i: opt.step(dist.average(parameters[i].sum().backward(), 1)))
+    for i in 0, 1, dist.rank():  # at last each replays a trace of its own
+        step(i)
+    try:
+        parameters[0].tolist()
+    except dist.RankError:
+        aj.save(folder / f"kept-{dist.rank()}", parameters[:2])
+    dist.barrier()
+    step(2 * dist.rank())  # one alone comes to gradients that are new, and of another size
+    parameters[0].tolist()
+
+
 def main(device, folder, scenario):
+    if scenario == "absent" and os.environ["PMI_RANK"] == "1":
+        raise ImportError("a package is missing")
     import adjoin_distributed as dist
 
     if scenario == "early" and os.environ["PMI_RANK"] == "1":
         sys.exit("there is no data")
     dev = dist.init(device, seed=0)
+    if scenario == "diverge":
+        diverging(dist, Path(folder))
+        return
     found = training(dist, dev, Path(folder)) if scenario == "train" else failing(dist, scenario)
     aj.save(Path(folder, f"{scenario}-{dist.rank()}-of-{dist.size()}"), found)
 

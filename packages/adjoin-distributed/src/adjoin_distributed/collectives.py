@@ -41,11 +41,15 @@ def all_reduce(transport: Transport, token: Tensor, x: Tensor, kind: Kind = "sum
     return _all_reduce.apply([token, x], {"transport": transport, "kind": kind})
 
 
-def header(transport: Transport, token: Tensor, fault: Tensor, subject: object) -> list[Tensor]:
+def tag_of(subject: object) -> int:
+    """A number for what an exchange is about, which is the same in every process."""
+    return zlib.crc32(repr(subject).encode())
+
+
+def header(transport: Transport, token: Tensor, fault: Tensor, tag: int) -> list[Tensor]:
     """For definitions: what every exchange begins with. Gives the next token, and the header.
 
     It has one size, so it pairs up even between ranks that are out of step.
     """
-    tag = zlib.crc32(repr(subject).encode())
     own = aj.stack([fault, aj.full_like(fault, tag), aj.full_like(fault, -tag)])
     return all_reduce(transport, token, own, "header")

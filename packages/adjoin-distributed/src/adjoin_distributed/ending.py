@@ -1,18 +1,22 @@
 """Ending the whole job when one rank fails or leaves, since the others would wait for it forever."""
 
 import atexit
+import contextlib
 import os
+import signal
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from types import TracebackType
-from typing import NoReturn
+from typing import Any, NoReturn
 
+from adjoin_distributed import lookout
 from adjoin_distributed.transports import RankError
 
 _OWNER = "ADJOIN_RANK_PROCESS"
 """The id of the process that is the rank. Its children inherit the launcher's variables, but are no ranks."""
+_RANKS = "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"
 
 
 def launched() -> int:
@@ -22,11 +26,16 @@ def launched() -> int:
     )
 
 
+def world() -> Any:
+    """The communicator of all ranks. The first call starts MPI, and waits for the others to do so."""
+    with contextlib.nullcontext() if "mpi4py.MPI" in sys.modules else lookout.watching():
+        from mpi4py import MPI
+    return MPI.COMM_WORLD
+
+
 def roll_call(joins: bool) -> None:
     """Every rank's first message: whether it is about to join the job, or to exit without."""
-    from mpi4py import MPI
-
-    if len(set(MPI.COMM_WORLD.allgather(joins))) > 1:
+    if len(set(world().allgather(joins))) > 1:
         raise RankError
 
 
@@ -59,10 +68,13 @@ def guard(leave: Callable[[], None], surely: bool = False) -> None:
 
 
 def _abort(message: str) -> NoReturn:
-    from mpi4py import MPI
-
+    # The message comes before MPI is started, if it is not yet, since that waits for all ranks.
+    given = [os.environ[name] for name in _RANKS if name in os.environ]
     sys.stdout.flush()
-    print(f"rank {MPI.COMM_WORLD.rank} {message}", file=sys.stderr, flush=True)
+    print(f"rank {given[0] if given else world().rank} {message}", file=sys.stderr, flush=True)
     time.sleep(0.1)  # for the launcher to pass the message on
-    MPI.COMM_WORLD.Abort(1)
+    if sys.platform != "win32":  # launchers also end a job in which a signal has killed a rank
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(3)
+    world().Abort(1)
     os._exit(1)

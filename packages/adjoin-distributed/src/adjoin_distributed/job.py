@@ -1,5 +1,6 @@
 """This process as one rank of a job."""
 
+import functools
 import os
 import secrets
 from typing import Any, NamedTuple
@@ -7,11 +8,12 @@ from typing import Any, NamedTuple
 import adjoin as aj
 from adjoin import Device, DeviceError, Tensor
 from adjoin.core import plugins
-from adjoin.core.modes import is_tracing
+from adjoin.core.modes import is_tracing, untraced
 from adjoin.core.op import Composite
-from adjoin.ops.bounds import fault
+from adjoin.core.value import download
+from adjoin.ops import bounds
 from adjoin_distributed import ending
-from adjoin_distributed.collectives import header
+from adjoin_distributed.collectives import header, tag_of
 from adjoin_distributed.transports import RankError, Transport, open_transport
 
 
@@ -56,17 +58,18 @@ def init(device: str = "auto", seed: int | None = None) -> Device:
     global _job
     if _job is not None:
         raise RuntimeError("init: this process has already joined the job")
-    from mpi4py import MPI  # importing it starts MPI
+    world = ending.world()
+    from mpi4py import MPI
 
-    if MPI.COMM_WORLD.size == 1 < ending.launched():  # each process would train alone
+    if world.size == 1 < ending.launched():  # each process would train alone
         raise RankError(
             f"init: {ending.launched()} processes were started, but MPI sees one. "
             "Use the mpiexec of the MPI that mpi4py loads, or srun --mpi=pmi2 or pmix"
         )
-    if MPI.COMM_WORLD.size > 1:
+    if world.size > 1:
         ending.guard(_leave, surely=True)
     ending.roll_call(joins=True)
-    comm = MPI.COMM_WORLD.Dup()
+    comm = world.Dup()
     neighbours = comm.Split_type(MPI.COMM_TYPE_SHARED)
     _share_cores(neighbours)
     own = aj.device(_own(device, neighbours.rank, neighbours.size))
@@ -116,8 +119,26 @@ def _cards() -> int:
 
 
 @Composite
-def _meeting(token: Tensor, fault: Tensor, *, transport: Transport, subject: str) -> list[Tensor]:
-    return header(transport, token, fault, subject)
+def _meeting(token: Tensor, *, transport: Transport, tag: int) -> list[Tensor]:
+    return header(transport, token, aj.zeros((), dtype=aj.int64, device=token.device), tag)
+
+
+def _check(transport: Transport, token: Tensor, tag: int) -> None:
+    """Waits for every rank's next header, and raises unless all have this tag."""
+    (found,) = _meeting.update([token], transport=transport, tag=tag)
+    if download(found._value)[1:].sum():
+        raise RankError
+
+
+@functools.cache
+def agree(transport: Transport, device: Device, tag: int) -> None:
+    """Raises unless all ranks are at an exchange with this tag, when it is new. Tracing does not defer this.
+
+    A card cannot raise, and would go on to sum buckets that do not match. But ranks that are in step meet a
+    new tag together, and in Python, where they can wait. One that meets it alone gets the others' header.
+    """
+    with untraced():
+        _check(transport, aj.zeros(1, device=device), tag)
 
 
 def meet(caller: str, subject: object = None) -> Job:
@@ -125,10 +146,8 @@ def meet(caller: str, subject: object = None) -> Job:
     job = current(caller)
     if is_tracing():
         raise aj.TraceError(f"{caller}: a compiled function cannot call this; call it outside")
-    transport, token = job.channels[job.device]
-    (found,) = _meeting.update([token], fault(job.device), transport=transport, subject=f"{caller} {subject}")
-    if sum(found.tolist()[1:]):
-        raise RankError
+    _check(*job.channels[job.device], tag_of(f"{caller} {subject}"))
+    bounds.report(job.device)
     return job
 
 

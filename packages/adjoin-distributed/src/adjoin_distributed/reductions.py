@@ -7,15 +7,16 @@ import adjoin as aj
 from adjoin import DType, Gradients, Tensor
 from adjoin.core import nest
 from adjoin.core.op import Composite
-from adjoin.ops.bounds import fault
-from adjoin_distributed.collectives import all_reduce, header
-from adjoin_distributed.job import current
+from adjoin.ops.bounds import fault, fault_for
+from adjoin_distributed.collectives import all_reduce, header, tag_of
+from adjoin_distributed.job import agree, current
 from adjoin_distributed.replicas import number_of
-from adjoin_distributed.transports import Transport
+from adjoin_distributed.transports import RankError, Transport
 
 T = TypeVar("T")
 
 BUCKET_BYTES = 16 << 20
+_OUT_OF_STEP = fault_for(RankError)
 
 
 def average(values: T, count: int | float | Tensor, *, bucket_bytes: int = BUCKET_BYTES) -> T:
@@ -65,7 +66,9 @@ def _combined(caller: str, values: Any, count: float | Tensor | None, limit: int
     weight = (
         [] if count is None else [count if isinstance(count, Tensor) else aj.full((), count, device=device)]
     )
-    attrs = {"transport": transport, "numbers": numbers, "weighted": bool(weight), "limit": limit}
+    tag = tag_of((numbers, bool(weight), limit, [(x.shape, x.dtype) for x in tensors]))
+    agree(transport, device, tag)
+    attrs = {"transport": transport, "tag": tag, "weighted": bool(weight), "limit": limit}
     with aj.no_grad():
         results = iter(_exchange.update([token, fault(device)], *weight, *tensors, **attrs))
     return _mapped(caller, lambda x, number: next(results), values)
@@ -95,14 +98,13 @@ def _exchange(
     fault: Tensor,
     *operands: Tensor,
     transport: Transport,
-    numbers: object,
+    tag: int,
     weighted: bool,
     limit: int,
 ) -> list[Tensor]:
-    """Gives the token, the fault and the results. A bad index on one rank stops the update on all."""
+    """Gives the token, the fault and the results. One rank's bad index or other tag stops all updates."""
     tensors = list(operands[weighted:])
-    subject = numbers, weighted, limit, [(x.shape, x.dtype) for x in tensors]
-    token, found = header(transport, token, fault, subject)
+    token, found = header(transport, token, fault, tag)
     for dtype, bucket in _buckets(list(tensors), weighted, limit):
         weight = operands[0].astype(dtype) if weighted else aj.ones((), dtype=dtype, device=token.device)
         # The mean of no samples is NaN, which a product with 0 would keep.
@@ -114,4 +116,4 @@ def _exchange(
             if weighted:
                 part = part / aj.where(sums[-1] == 0, 1, sums[-1])
             tensors[i] = part.astype(x.dtype) if x.dtype.is_float else part
-    return [token, found[0], *tensors]
+    return [token, aj.where(found[1] + found[2] == 0, found[0], _OUT_OF_STEP), *tensors]

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -27,7 +27,7 @@ class RankError(RuntimeError):
         )
 
 
-class Transport(Protocol):
+class Transport(Hashable, Protocol):
     def all_reduce(self, kind: Kind, count: int, dtype: DType) -> Callable[..., object]:
         """The `call` of an External whose buffers are the token, and an array to combine in place."""
 

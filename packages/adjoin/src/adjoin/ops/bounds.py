@@ -5,6 +5,7 @@ reported, optimizers leave their parameters alone.
 """
 
 import zlib
+from collections.abc import Callable
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from adjoin.ops.reductions import reduce
 _CHECK_BITS = 22
 _LIMIT = 2**40 - 1
 _checks: dict[int, tuple[str, int]] = {}
+_errors: list[Callable[[], Exception]] = []
 
 
 def fault(device: Device) -> Tensor:
@@ -28,6 +30,12 @@ def fault(device: Device) -> Tensor:
         if device.fault is None:
             device.fault = Tensor(upload(np.zeros((), np.int64), dtypes.int64, device))
         return device.fault
+
+
+def fault_for(error: Callable[[], Exception]) -> int:
+    """A value of the fault that is reported as `error()`. It is below that of any bad index."""
+    _errors.append(error)
+    return len(_errors)
 
 
 def as_int64(index: Tensor) -> Tensor:
@@ -74,7 +82,11 @@ def report(device: Device) -> None:
             return
         with untraced():
             device.fault._become(Tensor(upload(np.zeros((), np.int64), dtypes.int64, device)))
-    op, size = _checks[code % 2**_CHECK_BITS]
+    if code <= len(_errors):
+        raise _errors[code - 1]()
     index = (code >> _CHECK_BITS) - _LIMIT - 1
     beyond = " or beyond" if abs(index) == _LIMIT else ""
+    if code % 2**_CHECK_BITS not in _checks:  # ranks pass their faults on
+        raise IndexError(f"index {index}{beyond} is out of range in another process")
+    op, size = _checks[code % 2**_CHECK_BITS]
     raise IndexError(f"{op}: index {index}{beyond} is out of range for size {size}")
