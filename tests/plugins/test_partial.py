@@ -1,6 +1,8 @@
 """Backends that lack some of the IR: decomposition, the error, and the host as a fallback."""
 
+import itertools
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -118,6 +120,50 @@ def test_a_cnn_trains_as_on_a_whole_backend(partial, mode):
         return [step().item() for _ in range(3)]
 
     np.testing.assert_allclose(losses(partial), losses(aj.device()), rtol=1e-4)
+
+
+class Narrow(ReferenceBackend):
+    """It runs each step as late as `after` allows, so that a missing dependency shows."""
+
+    max_buffers = 3
+
+    def link(self, program, fixed):
+        assert all(len(step.buffers) <= self.max_buffers for step in program.steps)
+        order = {}
+
+        def visit(number):
+            if number not in order:
+                for earlier in reversed(program.steps[number].after):
+                    visit(earlier)
+                order[number] = program.steps[number]
+
+        for number in reversed(range(len(program.steps))):
+            visit(number)
+        return super().link(replace(program, steps=tuple(order.values())), fixed)
+
+
+def test_an_op_may_have_more_operands_than_a_kernel_has_buffers(mode):
+    @aj.kernel
+    def weighed(*terms):
+        return sum(x.astype(aj.float64) * (i + 1) for i, x in enumerate(terms))
+
+    rng = np.random.default_rng(0)
+    shapes = itertools.cycle([(3, 5), (), (5,), (3, 1)])
+    arrays = [np.asarray(rng.integers(-99, 99, next(shapes))).astype(dtype.numpy) for dtype in dtypes.ALL]
+    with aj.Device("narrow", Narrow()):
+        tensors = [aj.flip(aj.asarray(np.flip(array))) for array in arrays]
+        got = mode(lambda terms: [weighed(*terms), weighed(*terms[:8]), weighed(*terms[2:7])])(tensors)
+    for result, terms in zip(got, [arrays, arrays[:8], arrays[2:7]]):
+        expected = sum(x.astype(np.float64) * (i + 1) for i, x in enumerate(terms))
+        np.testing.assert_array_equal(result.numpy(), expected)
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "concat", "cross_entropy", "layer_norm", "lstm", "where"])
+def test_three_buffers_are_enough(name):
+    with aj.Device("narrow", Narrow()):
+        (case, *_) = cases(name, aj.float32)
+        suite.test_gradients(case)
+        suite.test_compiled(case)
 
 
 def test_the_error_names_the_op_the_dtype_and_the_backend(partial, mode):

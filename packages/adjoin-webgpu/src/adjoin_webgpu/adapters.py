@@ -35,11 +35,9 @@ def find(index: int) -> wgpu.GPUAdapter:
 
 
 def target(device: wgpu.GPUDevice) -> Target:
-    limits = device.limits
     return Target(
         processors=_kind(device.adapter)[1],
-        shared=limits["max-compute-workgroup-storage-size"],
-        bindings=limits["max-storage-buffers-per-shader-stage"],
+        shared=device.limits["max-compute-workgroup-storage-size"],
         # Mesa's software driver ends longer loops without a word.
         trips=60_000 if device.adapter.info["adapter_type"] == "CPU" else 2**31,
     )

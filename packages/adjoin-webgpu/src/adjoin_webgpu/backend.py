@@ -25,7 +25,7 @@ class WebGpuBackend(Backend):
         self.hardware = adapter.summary
         device = adapter.request_device_sync(required_limits=dict(limits or {}))
         self.target = adapters.target(device)
-        self.max_buffers = min(self.max_buffers, self.target.bindings)
+        self.max_buffers = min(self.max_buffers, device.limits["max-storage-buffers-per-shader-stage"])
         self.queue = Queue(device)
         self.allocator = Allocator(self.queue)
         self.linker = Linker(self.queue, self.allocator, self.target)

@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 import wgpu
 
 from adjoin.backend import External, Program, Ref, Run, Step
-from adjoin_webgpu.bundling import within_bindings
 from adjoin_webgpu.codegen import Shader, Target, ceil_div, generate, module_text
 from adjoin_webgpu.memory import Allocator, Buffer
 from adjoin_webgpu.queue import Dispatch, Queue
@@ -37,8 +36,7 @@ class Linker:
 
     def link(self, program: Program, fixed: Mapping[int, Buffer]) -> Run:
         self._queue.check_process()
-        given, program = len(program.sizes), within_bindings(program, self._target.bindings)
-        launches, fixed, bundles = self._launches(program), dict(fixed), program.sizes[given:]
+        launches, fixed = self._launches(program), dict(fixed)
         free = [slot for slot in range(len(program.sizes)) if slot not in fixed]
         settled = [
             self._bind(each, fixed) if fixed.keys() >= dict(each.refs).keys() else None for each in launches
@@ -46,7 +44,7 @@ class Linker:
 
         def run(buffers: Sequence[Buffer]) -> None:
             self._queue.check_process()
-            slots = fixed | dict(zip(free, [*buffers, *map(self._allocator.allocate, bundles)]))
+            slots = fixed | dict(zip(free, buffers))
             dispatches = [known or self._bind(launch, slots) for known, launch in zip(settled, launches)]
             self._queue.dispatch(dispatches, at_once=not program.generic)
 

@@ -7,19 +7,8 @@ from adjoin_webgpu.codegen import loops, product, scatter
 from adjoin_webgpu.codegen.code import Shader, Target, ceil_div
 from adjoin_webgpu.codegen.layout import can_host, choose_tiling, split
 from adjoin_webgpu.codegen.library import has_function, module_text
-from adjoin_webgpu.codegen.point import extents
 
-__all__ = [
-    "Shader",
-    "Target",
-    "can_host",
-    "ceil_div",
-    "extents",
-    "generate",
-    "has_function",
-    "module_text",
-    "split",
-]
+__all__ = ["Shader", "Target", "can_host", "ceil_div", "generate", "has_function", "module_text", "split"]
 
 
 @lru_cache(4096)

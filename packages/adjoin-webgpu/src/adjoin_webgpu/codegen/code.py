@@ -18,7 +18,6 @@ class Target(NamedTuple):
     processors: int
     shared: int
     """The bytes of a workgroup's own memory."""
-    bindings: int
     trips: int
     """How often one thread may go round its loops, all told."""
 

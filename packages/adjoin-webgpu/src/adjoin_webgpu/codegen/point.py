@@ -9,17 +9,6 @@ from adjoin_webgpu.codegen import scalars
 from adjoin_webgpu.codegen.code import Code, Shader
 
 
-def extents(kernel: Kernel, integers: Integers) -> list[int]:
-    """How many elements into each buffer a kernel may go."""
-    elements = [1] * len(kernel.buffers)
-    loads = [node for node in kernel.nodes if node.op == "load"]
-    shifted = [(node.attr, sum(integers.ranges[arg][1] for arg in node.args)) for node in loads]
-    for access, shift in shifted + [(store.access, 0) for store in kernel.stores]:
-        span = sum(max(stride, 0) * (size - 1) for stride, size in zip(access.strides, kernel.shape))
-        elements[access.buffer] = max(elements[access.buffer], access.offset + span + shift + 1)
-    return elements
-
-
 class KernelCode(Code):
     def __init__(self, kernel: Kernel, generic: bool) -> None:
         super().__init__(kernel.buffers, generic)
@@ -31,7 +20,7 @@ class KernelCode(Code):
 
     def shader(self, groups: int) -> Shader:
         counted = max(math.prod(self.kernel.parallel), math.prod(self.kernel.reduced))
-        return self.finish(groups, extents(self.kernel, self.integers))._replace(counted=counted)
+        return self.finish(groups, self.integers.extents())._replace(counted=counted)
 
 
 @dataclass

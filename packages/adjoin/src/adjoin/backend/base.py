@@ -63,7 +63,7 @@ class Backend(ABC):
     speed: int = 0
     """`aj.device("auto")` takes the highest. The CPU has 10."""
     max_buffers: int = 32
-    """The most buffers that fusion may give to one kernel."""
+    """The most buffers that any one kernel gets. It must be at least 3."""
     arena_slack: int = 0
     """Bytes that a compiled program may take before it reuses memory. Reuse puts steps in order, so a
     backend that overlaps independent steps wants some."""

@@ -24,7 +24,7 @@ class Integers:
     """The range of each int64 expression, and a power of two that divides it."""
 
     def __init__(self, kernel: Kernel) -> None:
-        self._shape = kernel.shape
+        self._kernel = kernel
         self.ranges: dict[Expr, Range] = {}
         self.divisors: dict[Expr, int] = {}
         for node in kernel.nodes:
@@ -38,12 +38,23 @@ class Integers:
         low, high = self.ranges.get(node, _ANY)
         return low > -(2**31) and high < 2**31
 
+    def extents(self) -> list[int]:
+        """How many elements into each buffer the kernel may go. An index from memory may add any number."""
+        kernel = self._kernel
+        elements = [1] * len(kernel.buffers)
+        loads = [node for node in kernel.nodes if node.op == "load"]
+        shifted = [(node.attr, sum(self.ranges[arg][1] for arg in node.args)) for node in loads]
+        for access, shift in shifted + [(store.access, 0) for store in kernel.stores]:
+            span = sum(max(stride, 0) * (size - 1) for stride, size in zip(access.strides, kernel.shape))
+            elements[access.buffer] = max(elements[access.buffer], access.offset + span + shift + 1)
+        return elements
+
     def _range(self, node: Expr) -> Range:
         args = [self.ranges.get(arg, _ANY) for arg in node.args]
         if node.op == "const":
             return node.attr, node.attr
         if node.op == "axis":
-            return 0, self._shape[node.attr] - 1
+            return 0, self._kernel.shape[node.attr] - 1
         if node.op == "cast" and not node.args[0].dtype.is_float:
             low, high = node.args[0].dtype.limits
             return int(low), int(high)

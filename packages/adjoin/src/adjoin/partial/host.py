@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from adjoin.backend import Backend, Buffer, Kernel, Scatter, Step
+from adjoin.backend import Backend, Buffer, Integers, Kernel, Scatter, Step
 from adjoin.backend.evaluator import run_kernel, run_scatter
 
 
@@ -30,10 +30,5 @@ def _extents(work: Kernel | Scatter, rooms: Sequence[int]) -> list[int]:
     if isinstance(work, Scatter):
         row = work.batch * work.width * work.dtype.itemsize
         return [work.rows * row, work.batch * work.count * 8, work.count * row]
-    loads = [node for node in work.nodes if node.op == "load"]
-    indexed = {load.attr.buffer for load in loads if load.args}
-    extents = [room if i in indexed else 0 for i, room in enumerate(rooms)]
-    for buffer, strides, offset in [*(x.attr for x in loads if not x.args), *(x.access for x in work.stores)]:
-        last = offset + sum(max(stride, 0) * (size - 1) for stride, size in zip(strides, work.shape))
-        extents[buffer] = max(extents[buffer], (last + 1) * work.buffers[buffer].itemsize)
-    return extents
+    extents = zip(Integers(work).extents(), work.buffers, rooms)
+    return [min(extent * dtype.itemsize, room) for extent, dtype, room in extents]

@@ -19,8 +19,9 @@ from adjoin.backend import (
     rewrite,
 )
 from adjoin.core.device import Device, unsupported
-from adjoin.core.memory import link_with_room
+from adjoin.core.memory import allocate, link_with_room
 from adjoin.core.modes import modes
+from adjoin.partial.bundling import within_buffers
 from adjoin.partial.host import run_on_host
 from adjoin.partial.integers import without_lacking_integers
 from adjoin.partial.scalars import decomposed, missing_dtype
@@ -28,6 +29,17 @@ from adjoin.partial.scalars import decomposed, missing_dtype
 
 def link(device: Device, program: Program, fixed: Mapping[int, Buffer]) -> Run:
     """As `Backend.link`. If a step needs the host, each run raises at its start unless that is allowed."""
+    fitted = within_buffers(program, device.backend.max_buffers)
+    if fitted is program:
+        return _link(device, program, fixed)
+    scratch = fitted.sizes[-1]
+    if not program.generic:
+        return _link(device, fitted, {**fixed, len(program.sizes): allocate(device, scratch)})
+    run = _link(device, fitted, fixed)
+    return lambda given: run([*given, allocate(device, scratch)])  # several threads may run it at once
+
+
+def _link(device: Device, program: Program, fixed: Mapping[int, Buffer]) -> Run:
     backend = device.backend
     adapt = functools.cache(functools.partial(_adapted, backend))  # an unrolled loop repeats its kernels
     steps, lacks = [], {}
