@@ -172,8 +172,16 @@ def test_the_error_names_the_op_the_dtype_and_the_backend(partial, mode):
         aj.UnsupportedError, match=r"remainder: device partial cannot run fmod on float32.*allow_host"
     ):
         mode(lambda x: x % 2)(x)
-    with pytest.raises(aj.UnsupportedError, match="astype: device partial has no float64"):
-        mode(lambda x: x.astype(aj.float64))(x)
+
+
+@pytest.mark.parametrize("dtype", [aj.uint8, aj.uint32, aj.uint64, aj.float64], ids=str)
+def test_no_result_has_a_dtype_that_the_backend_lacks(partial, mode, dtype):
+    x = aj.asarray([7.5, 2], device=partial).astype(aj.int32)
+    for operand in x, x[:0]:
+        with pytest.raises(aj.UnsupportedError, match=f"astype: device partial has no {dtype};"):
+            mode(lambda x: (x + 1).astype(dtype))(operand)
+    with aj.allow_host_fallback():
+        assert mode(lambda x: x.astype(dtype))(x[::-1]).tolist() == [2, 7]
 
 
 def test_the_host_runs_only_what_is_missing_and_only_while_allowed(partial, mode):

@@ -49,6 +49,11 @@ def compile_graph(
     with no other input. The other outputs are the plan's results.
     """
     backend = device.backend
+    # Kernels may use integer types inside that the device lacks, but no tensor may come out with one.
+    if lacking := {x for x in graph.outputs if x.spec.dtype not in backend.dtypes}:
+        for node in graph.nodes:
+            for x in lacking.intersection(node.outputs):
+                device.require(node.op.label(node.attrs), x.spec.dtype)
     builder = Builder(device, generic)
     outputs = _lower(builder, graph, specs)
     overwritten = {builder.inputs[i]: specs[i] for i in updated}
