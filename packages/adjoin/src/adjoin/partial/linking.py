@@ -92,6 +92,9 @@ def _adapted(backend: Backend, work: Work) -> tuple[Work, str | None]:
     kernel = without_lacking_integers(backend, work)
     values = rewrite([store.value for store in kernel.stores], functools.partial(decomposed, backend))
     kernel = replace(kernel, stores=tuple(Store(store.access, x) for store, x in zip(kernel.stores, values)))
+    for dtype, stand_in in zip(work.buffers, kernel.buffers):
+        if stand_in is not dtype and not backend.supports("const", stand_in):
+            return work, f"has no {dtype}"
     lack = _lack(backend, kernel)
     return work if lack else kernel, lack
 
