@@ -79,13 +79,13 @@ def test_casts(runner, source):
     )
 
 
-@pytest.mark.parametrize("error", [0, 2, -2])
+@pytest.mark.parametrize("error", [0, 3, -3])
 def test_quotients_and_remainders_are_exact(monkeypatch, error):
     """Software divides exactly, so a GPU's `error` in ulp is put in by hand."""
 
     def with_error(shader):
-        rough = f"bitcast<f32>(bitcast<i32>(rough_quotient(a, b)) + ({error}));"
-        head, found, tail = module_text(shader).partition("rough_quotient(a, b);")
+        rough = f"bitcast<f32>(bitcast<i32>(1.0 / f32(divisor)) + ({error}));"
+        head, found, tail = module_text(shader).partition("1.0 / f32(divisor);")
         assert found
         return head + rough + tail
 
@@ -94,8 +94,10 @@ def test_quotients_and_remainders_are_exact(monkeypatch, error):
     rng = np.random.default_rng(0)
     x, y = (rng.standard_normal((2, 50_000)) * 2.0 ** rng.integers(-25, 25, (2, 50_000))).astype(np.float32)
     whole = pairs(np.arange(1, 256, dtype=np.float32))
+    odd = np.arange(2**24 - 201, 2**24, dtype=np.float32)  # their quotients come closest to halfway
+    any_size = [random_bits(dtypes.float32), random_bits(dtypes.float32, 20_001)[1:]]
     a, b = load(0, dtypes.float32), load(1, dtypes.float32)
-    for inputs in [x, y], whole:
+    for inputs in [x, y], whole, pairs(odd), any_size:
         assert_same(runner, *elementwise(inputs, [call("div", a, b), call("fmod", a, b)]))
 
 

@@ -1,7 +1,7 @@
-// Shader compilers may assume that there is no NaN and no -0, and may regroup sums. So NaN and signs are
-// handled as bits, and each sum passes through a value that the compiler cannot know.
+// Shader compilers may assume that there is no NaN and no -0, and may regroup sums and products. So NaN and
+// signs are handled as bits, and sums and factors pass through a value that the compiler cannot know.
 
-fn opaque(bits: u32) -> u32 { return bits ^ unknown_zero(); }
+fn opaque(bits: u32) -> u32 { return bits + unknown_zero(); }  // two xors in a row would cancel
 fn keep(x: f32) -> f32 { return bitcast<f32>(opaque(bitcast<u32>(x))); }
 fn size_bits(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
 fn is_nan(x: f32) -> bool { return size_bits(x) > 0x7f800000u; }
@@ -13,7 +13,7 @@ fn mantissa(x: f32) -> u32 { return (size_bits(x) & 0x7fffffu) | select(0x800000
 
 fn add_float32(a: f32, b: f32) -> f32 { return keep(a + b); }
 fn sub_float32(a: f32, b: f32) -> f32 { return keep(a - keep(b)); }
-fn mul_float32(a: f32, b: f32) -> f32 { return a * b; }
+fn mul_float32(a: f32, b: f32) -> f32 { return keep(a) * keep(b); }
 fn abs_float32(a: f32) -> f32 { return bitcast<f32>(size_bits(a)); }
 fn neg_float32(a: f32) -> f32 { return bitcast<f32>(bitcast<u32>(a) ^ 0x80000000u); }
 fn lt_float32(a: f32, b: f32) -> bool { return ordered(a, b) & (a < b); }
@@ -40,14 +40,21 @@ fn rough_quotient(a: f32, b: f32) -> f32 {
     return select(keep(a * scale) / keep(b * scale), nan(), is_undefined);
 }
 
-// A GPU's quotient is a few ulp off, so that 6 / 3 need not be 2. The remainder, in integers, mends that.
+// A GPU's quotient is a few ulp off, so that 6 / 3 need not be 2. So the mantissas are divided as integers: an
+// estimate, a correction from its remainder, and a last step to the nearest. No quotient lies halfway.
 fn div_float32(a: f32, b: f32) -> f32 {
-    let q = rough_quotient(a, b);
-    let shift = 150u + exponent(a) - exponent(b) - exponent(q);
-    let rest = bitcast<i32>((mantissa(a) << shift) - mantissa(q) * mantissa(b));
-    let ulp = bitcast<f32>((bitcast<u32>(q) & 0xff800000u) - (23u << 23u));
-    let mended = keep(q) + ulp * (f32(rest) / f32(mantissa(b)));
-    return select(q, mended, is_normal(a) & is_normal(b) & is_normal(q) & (exponent(q) > 48u));
+    let divisor = i32(mantissa(b));
+    let below_one = u32(mantissa(a) < mantissa(b));
+    let inverse = 1.0 / f32(divisor);
+    let estimate = i32(f32(mantissa(a) << below_one) * inverse * 0x1p23f);
+    let rest = bitcast<i32>(mantissa(a) << (23u + below_one)) - estimate * divisor;
+    let correction = i32(round(f32(rest) * inverse));
+    let twice_left = 2 * (rest - correction * divisor);
+    let nearest = estimate + correction + i32(twice_left > divisor) - i32(twice_left < -divisor);
+    let scale = i32(exponent(a)) - i32(exponent(b)) - i32(below_one) + 126;  // `nearest` has the leading 1
+    let size = bitcast<f32>(min((u32(scale) << 23u) + u32(nearest), 0x7f800000u));
+    let exact = copysign_float32(size, bitcast<f32>(bitcast<u32>(a) ^ bitcast<u32>(b)));
+    return select(rough_quotient(a, b), exact, is_normal(a) & is_normal(b) & (scale >= 0));
 }
 
 fn fmod_float32(a: f32, b: f32) -> f32 {

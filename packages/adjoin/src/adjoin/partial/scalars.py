@@ -43,9 +43,8 @@ def _floor(x: Term) -> Term:
 
 
 def _half_exp(x: Term) -> Term:
-    """`exp(x) / 2`, which is finite a little further than `exp(x)`."""
-    root = (x * 0.5).op("exp")
-    return root * 0.5 * root
+    """`exp(x) / 2`, which is finite a little further than `exp(x)`. For large `x`, where `x - 1` is exact."""
+    return (x - 1).op("exp") * (math.e / 2)
 
 
 def _sinh(x: Term) -> Term:
@@ -54,8 +53,8 @@ def _sinh(x: Term) -> Term:
 
 
 def _cosh(x: Term) -> Term:
-    t = _half_exp(abs(x))
-    return t + x.like(0.25) / t
+    t = abs(x).op("exp")
+    return ((t + x.like(1) / t) * 0.5).unless(abs(x) > 40, _half_exp(abs(x)))
 
 
 def _asinh(x: Term) -> Term:
@@ -105,13 +104,10 @@ _RULES: dict[str, Callable[..., Term]] = {
 
 def missing_dtype(backend: Backend, node: Expr) -> DType | None:
     """The dtype on which the backend lacks the op of `node`, if it does."""
-    typed = (
-        node.args[:1]
-        if node.op in COMPARISONS
-        else [node]
-        if node.op in ("load", "where")
-        else [node, *node.args]
-    )
+    if node.op in COMPARISONS:
+        typed = node.args[:1]
+    else:
+        typed = (node,) if node.op in ("load", "where") else (node, *node.args)
     return next((x.dtype for x in typed if not backend.supports(node.op, x.dtype)), None)
 
 
