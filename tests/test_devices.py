@@ -26,7 +26,7 @@ def test_a_name_gives_one_object():
 
 
 def test_a_missing_device_says_what_to_install():
-    with pytest.raises(aj.DeviceError, match=r"installed: .*cpu.*adjoin-abacus"):
+    with pytest.raises(aj.DeviceError, match=r"installed: .*cpu.*check the name, or install"):
         aj.device("abacus")
     with pytest.raises(aj.DeviceError, match="cuda:1"):
         aj.device("cuda:first")

@@ -51,6 +51,10 @@ WORKING = "from adjoin.testing.reference import ReferenceBackend\nclass Backend(
 BROKEN = {
     "absent": ("import no_such_driver", "absent-plugin 2.0 did not load (ModuleNotFoundError: No module"),
     "exits": ("raise SystemExit('no licence')", "did not load (SystemExit: no licence)"),
+    "floaty": (WORKING + "dtypes = frozenset(); speed = 999", "`dtypes` must be a set with bool, int32"),
+    "hasty": (WORKING + "speed = 'high'", "`speed` must be a number, not 'high'"),
+    "narrow": (WORKING + "max_buffers = 2", "`max_buffers` must be an int of at least 3, not 2"),
+    "panics": ("class Panic(BaseException): pass\nraise Panic('in Rust')", "did not load (Panic: in Rust)"),
     "misnamed": ("Backend = 3", "names misnamed:Backend, which is no subclass of Backend"),
     "newer": (WORKING + "contract = 99; speed = 999", "version 99 of the backend contract, and this adjoin"),
     "older": (WORKING + "contract = 0", "update the backend"),
@@ -87,9 +91,12 @@ def python(tmp_path_factory):
     return lambda *args: subprocess.check_output([sys.executable, *args], env=environment, text=True)
 
 
-def test_a_broken_plugin_fails_only_those_who_ask_for_it(python):
+def test_a_broken_plugin_fails_only_those_who_ask_for_it(python, tmp_path):
+    (torn := tmp_path / "torn-1.0.dist-info").mkdir()
+    (torn / "entry_points.txt").write_text("[adjoin.backends]\ntor")
     code = f"""
 import sys, adjoin as aj
+sys.path.append({str(tmp_path)!r})
 print(aj.ones(3).sum().item(), [name for name in {[*BROKEN]} if name in sys.modules])
 print(aj.ones(3, device="auto").sum().item(), *aj.devices())
 for name in {[*BROKEN]}:

@@ -9,8 +9,6 @@ import adjoin as aj
 from adjoin.backend import VERSION, dtypes
 from adjoin.core import plugins
 
-_OUR_PACKAGES = {"cpu": "adjoin-cpu", "cuda": "adjoin-cuda[cu12]", "webgpu": "adjoin-webgpu"}
-
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """It takes no arguments."""
@@ -18,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     print(f"adjoin {aj.__version__}, backend contract {VERSION}")
-    for name in dict.fromkeys([*plugins.installed(), *_OUR_PACKAGES]):
+    for name in dict.fromkeys([*plugins.installed(), *plugins.OURS]):
         (_, state), *facts = _facts(name)
         print(f"\n{name}: {state}")
         for topic, text in facts:
@@ -29,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _facts(name: str) -> Iterator[tuple[str, str]]:
     if name not in plugins.installed():
         yield "state", "not installed"
-        yield "fix", f'in a clone of adjoin, run: pip install "./packages/{_OUR_PACKAGES[name]}"'
+        yield "fix", plugins.OURS[name]
         return
     package = "package", ", ".join(map(plugins.package, plugins.installed()[name]))
     try:

@@ -50,8 +50,7 @@ def _open(name: str, arch: str | None) -> aj.Device:
             return aj.device(name)
         except aj.DeviceError as error:
             sys.exit(f"{error}\nTo compile for hardware that is not here, name it with --arch.")
-    with plugins.opening(name):
-        return aj.Device(name, plugins.load(name.partition(":")[0]).for_arch(arch))
+    return aj.Device(name, plugins.start(name.partition(":")[0], arch=arch))
 
 
 def _files(folder: Path) -> set[Path]:

@@ -122,8 +122,7 @@ def _open(name: str) -> Device:
     name = f"{kind}:{index}" if index else kind
     with _opening:
         if name not in _opened:
-            with plugins.opening(name):
-                _opened[name] = Device(name, plugins.load(kind)(index))
+            _opened[name] = Device(name, plugins.start(kind, index))
         return _opened[name]
 
 
