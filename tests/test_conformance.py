@@ -9,6 +9,7 @@ import adjoin as aj
 from adjoin.testing import test_ops as suite
 from adjoin.testing.accuracy import assert_close
 from adjoin.testing.table import ROWS
+from adjoin.testing.test_contract import *  # noqa: F403
 from adjoin.testing.test_faults import *  # noqa: F403
 from adjoin.testing.test_ops import *  # noqa: F403
 

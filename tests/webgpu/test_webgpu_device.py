@@ -4,7 +4,6 @@ import gc
 import os
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -14,6 +13,7 @@ import wgpu
 import adjoin as aj
 from adjoin import nn, optim
 from adjoin.nn import functional as F
+from adjoin.testing.test_contract import *  # noqa: F403
 from adjoin_cpu import CpuBackend
 from adjoin_webgpu import WebGpuBackend, adapters
 
@@ -124,19 +124,6 @@ def test_eager_ops_share_submissions(device):
     assert device.backend.queue.submissions - before == 2
 
 
-def test_a_write_does_not_overtake_work_on_reused_memory():
-    results = [aj.asarray(np.full(5, i, np.float32)) * 2 for i in range(20)]
-    assert [each.tolist() for each in results] == [[2 * i] * 5 for i in range(20)]
-
-
-def test_an_upload_changes_only_its_own_bytes(backend):
-    buffer, found = backend.allocate(23), np.empty(23, np.uint8)
-    backend.upload(buffer, np.full(23, 9, np.uint8))
-    backend.upload(backend.offset(buffer, 16), np.arange(5, dtype=np.uint8))
-    backend.download(buffer, found)
-    assert found.tolist() == [9] * 16 + [0, 1, 2, 3, 4, 9, 9]
-
-
 def test_views_need_not_start_on_the_adapters_boundary():
     x = aj.arange(200, dtype=aj.float32)
     assert [(x[start:][:3] + 1).tolist() for start in (0, 4, 65)] == [[1, 2, 3], [5, 6, 7], [66, 67, 68]]
@@ -203,17 +190,6 @@ def test_memory_that_was_freed_with_a_cycle_is_still_good():
     del cycle
     gc.collect()
     assert aj.ones(777).sum().item() == 777
-
-
-def test_threads_get_their_own_results(device):
-    def count(start):
-        x = aj.asarray([start], device=device)
-        for _ in range(100):
-            x = x + 1
-        return x.item()
-
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(count, range(8))) == list(range(100, 108))
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
