@@ -120,6 +120,13 @@ def test_cudas_headers():
         arguments(source, "f", (X, OUT), (aj.bfloat16, aj.float32))
 
 
+def test_the_users_macros_stay_the_users():
+    source = "#define T float\n#define number 3\n__global__ void f(const volatile T* x) {}"
+    assert arguments(source, "f", (X,)) == [0]
+    with pytest.raises(TypeError, match="is int32, but the kernel takes a pointer to float32"):
+        arguments(source, "f", (X,), (aj.int32,))
+
+
 def test_the_example_compiles():
     source = runpy.run_path(str(EXAMPLES / "cuda_kernel.py"))["SOURCE"]
     assert arguments(source, "backward", (*[X] * 5, 9)) == [0] * 5 + [struct.pack("i", 9)]

@@ -77,7 +77,7 @@ class Compiler:
             flags = [option.encode() for option in options]
             (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
             if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-                log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+                log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).rstrip(b"\0")
                 raise RuntimeError(f"NVRTC could not compile a kernel ({status.name}):\n{log.decode()}")
             symbols = [_checked(nvrtc.nvrtcGetLoweredName(program, name.encode())) for name in names]
             if self._native:

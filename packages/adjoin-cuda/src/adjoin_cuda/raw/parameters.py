@@ -33,26 +33,28 @@ _PTX_TYPES |= {"u64": ("int", "tensor"), "b64": ("int", "float", "tensor")}
 
 PROBE = """
 struct __half; struct __nv_bfloat16;
-namespace adjoin_probe {
-template <class T> struct Type { enum { number = 0, pointer = 0 }; };
-template <class T> struct Type<const T> : Type<T> {};
-template <class T> struct Type<T*> { enum { number = Type<T>::number, pointer = 1 }; };
-template <class T> struct Type<T* __restrict__> : Type<T*> {};
-template <int...> struct List {};
-template <class... T> __device__
-List<(int(sizeof(T)) * 1000 + Type<T>::pointer * 100 + Type<T>::number)...> describe(void (*)(T...));
-template <class> __global__ void probe() {}
+template <class @T> struct @Type { enum { @number = 0, @pointer = 0 }; };
+template <class @T> struct @Type<const @T> : @Type<@T> {};
+template <class @T> struct @Type<volatile @T> : @Type<@T> {};
+template <class @T> struct @Type<const volatile @T> : @Type<@T> {};
+template <class @T> struct @Type<@T*> { enum { @number = @Type<@T>::@number, @pointer = 1 }; };
+template <class @T> struct @Type<@T* __restrict__> : @Type<@T*> {};
+template <int...> struct @List {};
+template <class... @T> __device__
+@List<(int(sizeof(@T)) * 1000 + @Type<@T>::@pointer * 100 + @Type<@T>::@number)...>
+@describe(void (*)(@T...));
+template <class> __global__ void @probe() {}
 """
 """Follows the user's source. The mangled name of `probe(kernel)` then holds a number for each parameter."""
 PROBE += "".join(
-    f"template <> struct Type<{name}> {{ enum {{ number = {number}, pointer = 0 }}; }};\n"
+    f"template <> struct @Type<{name}> {{ enum {{ @number = {number}, @pointer = 0 }}; }};\n"
     for number, name in enumerate(_C_TYPES, 1)
 )
-PROBE += "}\n"
+PROBE = PROBE.replace("@", "adjoin_")  # a namespace would not keep out the user's macros, such as T
 
 
 def probe(kernel: str) -> str:
-    return f"adjoin_probe::probe<decltype(adjoin_probe::describe({kernel}))>"
+    return f"adjoin_probe<decltype(adjoin_describe({kernel}))>"
 
 
 def from_probe(mangled: str) -> list[Parameter]:
