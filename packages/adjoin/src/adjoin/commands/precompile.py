@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
         device.synchronize()
         added = _files(folder) - before
         size = sum(path.stat().st_size for path in added)
-        target = f"{device} ({device.backend.hardware})"
+        target = f"{device} ({device.backend.hardware})" if device.backend.hardware else device
         print(f"{target}: added {len(added)} files, {size / 1e6:.1f} MB, to {folder}")
     return 0
 
@@ -49,6 +49,8 @@ def _open(name: str, arch: str | None) -> aj.Device:
         try:
             return aj.device(name)
         except aj.DeviceError as error:
+            if name not in plugins.installed():
+                raise
             sys.exit(f"{error}\nTo compile for hardware that is not here, name it with --arch.")
     return aj.Device(name, plugins.start(name.partition(":")[0], arch=arch))
 
