@@ -56,7 +56,8 @@ def test_a_start_on_the_copied_cache_of_a_run_compiles_nothing(tmp_path):
 
 
 def test_a_start_on_a_precompiled_cache_compiles_nothing(tmp_path):
-    output = python(tmp_path / "unused", "-m", "adjoin", "precompile", "cpu", f"--cache={tmp_path / 'cache'}")
+    command = "-m", "adjoin", "precompile", "cpu", f"--cache={tmp_path / 'cache'}"
+    output = python(tmp_path / "unused", *command, ADJOIN_THREADS="1")
     assert f"added {len([*tmp_path.glob('cache/cpu/*')])} files" in output
     assert start(shipped(tmp_path / "cache"), EAGER, ADJOIN_THREADS="3")[0] == 0
 

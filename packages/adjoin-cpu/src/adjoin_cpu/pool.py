@@ -67,9 +67,9 @@ class Pool:
         for word, function in _SYSTEM_CALLS.items():
             self._words[0, word] = ctypes.cast(function, c_void_p).value or 0
         self._words[1, SeatWord.SCRATCH] = self._scratch[0]
-        self._words[0, PoolWord.THREADS] = self.threads == 1
 
     def _start(self) -> None:
+        """Also with no workers to start, so that a cache filled on one core has their code."""
         with self._starting:
             if self._words[0, PoolWord.THREADS]:
                 return
