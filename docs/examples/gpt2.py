@@ -187,11 +187,16 @@ def save(model, source, folder):
             shutil.copyfile(source / name, folder / name)
 
 
-def run(args):
+def load_tokenizer(folder):
     from tokenizers import Tokenizer
 
+    tokenizer = Tokenizer.from_str((folder / TOKENIZER).read_text("utf-8"))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # tokenizers 1.0 needs it
+
+
+def run(args):
     folder = find(args.model)
-    model, tokenizer = load(folder), Tokenizer.from_str((folder / TOKENIZER).read_text("utf-8"))
+    model, tokenizer = load(folder), load_tokenizer(folder)
     if args.fine_tune:
         tokens = tokenizer.encode(args.fine_tune.read_text("utf-8")).ids
         for step, loss in enumerate(fine_tune(model, tokens, args.steps, args.rate), 1):

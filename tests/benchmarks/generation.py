@@ -15,7 +15,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-import tokenizers
 import torch
 import transformers
 
@@ -54,7 +53,7 @@ def main():
     theirs.generation_config.eos_token_id = None  # both make all the tokens
     prompt = np.random.default_rng(0).integers(0, theirs.config.vocab_size, args.prompt).tolist()
     if args.model:  # real weights get real words
-        tokenizer = tokenizers.Tokenizer.from_file(str(gpt2.find(args.model) / gpt2.TOKENIZER))
+        tokenizer = gpt2.load_tokenizer(gpt2.find(args.model))
         prompt = np.resize(tokenizer.encode(__doc__).ids, args.prompt).tolist()
 
     def their_text():
