@@ -31,9 +31,9 @@ from adjoin.core.errors import UnsupportedError
 
 __all__ = [
     "ALIGNMENT", "COMPARISONS", "HOST", "MATH", "REDUCTIONS", "VERSION", "Access", "Backend", "Buffer",
-    "DType", "DiskCache", "Expr", "External", "Integers", "Kernel", "Matrices", "Memory", "NoRoomError",
-    "Operand", "Pool", "Program", "RawLaunch", "Reduction", "Ref", "Run", "Scatter", "Sharing", "Side",
-    "Step", "Store", "Strides", "Sweep", "Work", "approximate", "approximate_mostly", "as_sum", "call",
-    "cast", "const", "dtypes", "identity", "rewrite", "walk",
+    "DType", "DiskCache", "Expr", "External", "Graph", "Integers", "Kernel", "Matrices", "Memory",
+    "NoRoomError", "Node", "OnHost", "Operand", "Pool", "Program", "RawLaunch", "Reduction", "Ref", "Run",
+    "Scatter", "Sharing", "Side", "Step", "Store", "Strides", "Sweep", "Term", "UnsupportedError", "Value",
+    "Work", "activations", "approximate", "approximate_mostly", "as_sum", "call", "cast", "const", "dtypes",
+    "identity", "rewrite", "walk",
 ]  # fmt: skip
-__all__ += ["Graph", "Node", "OnHost", "Term", "UnsupportedError", "Value", "activations"]
