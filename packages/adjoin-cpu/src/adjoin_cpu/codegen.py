@@ -24,7 +24,7 @@ def generate(work: Kernel | Scatter | Routine, target: Target, generic: bool, th
     # Tiles gain nothing where neither operand is used twice, as in a depthwise convolution.
     if dot and dot.cycles < plan.cycles and min(dot.height, dot.width) > FEW:
         return product_launch(dot, generic, threads)
-    if (dot or not loops.reduced) and plan.vector is not None and plan.cycles > TASK_CYCLES:
+    if dot and plan.vector is not None and plan.cycles > TASK_CYCLES:
         loops = merged(unrolled(loops, plan.vector, target, generic))
         plan = schedule(loops, target, generic)
     if dot and dot.cycles < plan.cycles:

@@ -14,35 +14,30 @@ from adjoin_cpu.target import Target
 FEW = 4
 """A product with no more rows than this can have all of them computed together."""
 _SHORT = 7
-_FILTER = 9
-"""This many loads that neighbours share show a filter whose sum core has written out."""
 
 
 def unrolled(kernel: Kernel, vector: int, target: Target, generic: bool) -> Kernel:
-    """For a kernel with lanes along the axis `vector`, and no reduction but a sum of products."""
+    """For a kernel whose one reduction is a sum of products, with lanes along the axis `vector`."""
 
-    def best_axis(loads: Sequence[Expr], enough: int, most: int) -> tuple[int, int]:
-        """How many neighbours to take, along an axis on which `enough` of `loads` stay the same."""
+    def best_axis(loads: Sequence[Expr], most: int) -> tuple[int, int]:
+        """How many neighbours to take, along an axis on which one of `loads` stays the same."""
         choices = [
             (copies, axis)
             for axis, extent in enumerate(kernel.parallel)
-            if axis != vector and sum(axis not in kernel.axes[load] for load in loads) >= enough
+            if axis != vector and any(axis not in kernel.axes[load] for load in loads)
             for copies in range(2, most + 1)
             # The first axis is likely the batch, whose larger sizes should share their code.
             if extent % copies == 0 and not (generic and axis == 0 and extent > FEW)
         ]
         return max(choices, default=(1, 0))
 
-    if not kernel.reductions:
-        loads = [node for node in kernel.nodes if node.op == "load" and vector in kernel.axes[node]]
-        return _jammed(kernel, *best_axis(loads, _FILTER, FEW))
     factors = kernel.reductions[0].args[0].args
     if vector >= len(kernel.parallel):  # a small tile of dot products
-        (rows, down), (columns, across) = (best_axis([factor], 1, FEW) for factor in factors)
+        (rows, down), (columns, across) = (best_axis([factor], FEW) for factor in factors)
         if down == across or rows * columns > target.registers // 2:
             return _jammed(kernel, *max((rows, down), (columns, across)))
         return _jammed(_jammed(kernel, rows, down), columns, across)
-    copies, axis = best_axis(factors, 1, min(_SHORT, target.registers // 4))
+    copies, axis = best_axis(factors, min(_SHORT, target.registers // 4))
     if copies > 1 and len(kernel.reduced) > 1 and kernel.reduced[-1] <= _SHORT:
         kernel = _written_out(kernel)
     return _jammed(kernel, copies, axis)
@@ -88,12 +83,6 @@ def _copy(values: Sequence[Expr], axis: int, copies: int, i: int) -> list[Expr]:
             return Expr("load", node.dtype, node.args, _moved(node.attr, axis, copies, i))
         if node.op == "axis" and node.attr == axis:
             return call("add", call("mul", node, const(copies, dtypes.int64)), const(i, dtypes.int64))
-        if _is_shift(node) and _is_shift(inner := node.args[0]):
-            return call("add", inner.args[0], const(inner.args[1].attr + node.args[1].attr, dtypes.int64))
         return None
 
     return rewrite(values, move)
-
-
-def _is_shift(node: Expr) -> bool:
-    return node.op == "add" and node.dtype is dtypes.int64 and node.args[1].op == "const"
