@@ -72,3 +72,9 @@ def test_float64_angles_next_to_a_quarter_turn(cpu, op):
     x = np.concatenate([np.arange(1, 3000), np.geomspace(3000, 2**22, 9000).round()]) * (np.pi / 2)
     got = cpu.run(*elementwise([x], [call(op, load(0, dtypes.float64))]))[-1]
     np.testing.assert_array_max_ulp(got, [*map(getattr(math, op), x)], 3)
+
+
+def test_log10_is_exact_for_powers_of_ten(cpu):
+    x = np.array([float(f"1e{power}") for power in range(-300, 300)])
+    got = cpu.run(*elementwise([x], [call("log10", load(0, dtypes.float64))]))[-1]
+    assert got.tolist() == [*range(-300, 300)]

@@ -7,46 +7,11 @@ They need no fused multiply-add, though one makes them faster.
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import NamedTuple
 
 from adjoin.backend.expr import Expr
+from adjoin.backend.formats import FORMATS
 from adjoin.backend.term import Term
 from adjoin.core import dtypes
-from adjoin.core.dtypes import DType
-
-
-class _Format(NamedTuple):
-    integer: DType
-    fraction_bits: int
-    bias: int
-    ln2: tuple[float, float]
-    """Two parts, the first so short that its product with an exponent is exact."""
-    exp_range: tuple[float, float]
-    """Below it `exp` is 0, above it infinite."""
-    exp_series: Sequence[float]
-    """`(exp(r) - 1 - r) / r**2` for `|r| <= ln(2) / 2`."""
-    log_terms: int
-
-
-_FORMATS = {
-    dtypes.float32: _Format(
-        dtypes.int32, 23, 127, (0.693359375, math.log(2) - 0.693359375), (-104, 89),
-        (0.500000006, 0.166665429, 0.0416662816, 0.0083666016, 0.00139464811), 4,
-    ),
-    dtypes.float64: _Format(
-        dtypes.int64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10), (-746, 710),
-        [1 / math.factorial(n) for n in range(2, 14)], 10,
-    ),
-}  # fmt: skip
-
-# Minimax fits: erf(x) / x - 1 in x**2 up to 1, and log(erfc(x)) in x - 1 from there to 4.
-_ERF_NEAR = 0.128379166, -0.376126271, 0.112836002, -0.0268544446, 5.18953545e-3, -8.02084227e-4, 7.889123e-5
-_ERF_FAR = -1.84960556, -2.63896284, -0.843167139, -0.0413041225, 9.56705709e-3, -1.60284867e-3, 1.3316269e-4
-# And of (atan(x) / x - 1) / x**2 in x**2 up to 1.
-_ATAN = (
-    -0.33333167, 0.199941372, -0.142142089, 0.106789394,
-    -0.0758057611, 0.043553515, -0.0165811688, 0.00297458655,
-)  # fmt: skip
 
 
 def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
@@ -58,7 +23,7 @@ def _polynomial(x: Term, coefficients: Sequence[float]) -> Term:
 
 def _split_exp(x: Term, offset: int) -> tuple[Term, Term]:
     """`r` and `k` with `x = r + n * ln(2)`, where the low bits of the integer `k` hold `n + offset`."""
-    form = _FORMATS[x.dtype]
+    form = FORMATS[x.dtype]
     rounder = 1.5 * 2**form.fraction_bits + offset  # so large that adding it rounds to an integer
     shifted = x * math.log2(math.e) + rounder
     n = shifted - rounder
@@ -66,7 +31,7 @@ def _split_exp(x: Term, offset: int) -> tuple[Term, Term]:
 
 
 def _exp(x: Term) -> Term:
-    form = _FORMATS[x.dtype]
+    form = FORMATS[x.dtype]
     vanishes = x < form.exp_range[0]  # kept out of the products: underflow is slow on some processors
     r, k = _split_exp(x.op("min", form.exp_range[1]).unless(vanishes, 0), 2 * form.bias)
     # 2**n as two factors, since it may itself be denormal or too large.
@@ -78,7 +43,7 @@ def _exp(x: Term) -> Term:
 
 def _moderate_expm1(x: Term) -> Term:
     """For `|x|` up to 80."""
-    form = _FORMATS[x.dtype]
+    form = FORMATS[x.dtype]
     r, k = _split_exp(x, form.bias)
     scale = k.op("shl", form.fraction_bits).view(x.dtype)
     return scale * (r * r * _polynomial(r, form.exp_series) + r) + (scale - 1)
@@ -95,7 +60,7 @@ def _tanh(x: Term) -> Term:
 
 def _split_exponent(x: Term) -> tuple[Term, Term]:
     """`n` and `f` with `x = (1 + f) * 2**n` and `f` near 0."""
-    form = _FORMATS[x.dtype]
+    form = FORMATS[x.dtype]
     denormal = x < 2.0 ** (1 - form.bias)
     bits = x.unless(denormal, x * 2**form.fraction_bits).view(form.integer)
     exponent = (bits - x.like(math.sqrt(0.5)).view(form.integer)).op("shr", form.fraction_bits)
@@ -106,7 +71,7 @@ def _split_exponent(x: Term) -> tuple[Term, Term]:
 
 def _split_log(x: Term) -> tuple[Term, Term]:
     """`n` and `log(m)` with `x = m * 2**n` and `m` near 1. Special values pass through `log(m)`."""
-    form, (n, f) = _FORMATS[x.dtype], _split_exponent(x)
+    form, (n, f) = FORMATS[x.dtype], _split_exponent(x)
     # log(1 + f) = 2 atanh(s), arranged so that the exact f comes first.
     s = f / (f + 2)
     series = _polynomial(s * s, [2 / (2 * i + 3) for i in range(form.log_terms)])
@@ -116,7 +81,7 @@ def _split_log(x: Term) -> tuple[Term, Term]:
 
 
 def _log(x: Term) -> Term:
-    (n, rest), (high, low) = _split_log(x), _FORMATS[x.dtype].ln2
+    (n, rest), (high, low) = _split_log(x), FORMATS[x.dtype].ln2
     return n * high + (n * low + rest)
 
 
@@ -133,14 +98,15 @@ def _log1p(x: Term) -> Term:
 
 
 def _erf(x: Term) -> Term:
-    far = _moderate_expm1(_polynomial(abs(x).op("min", 4) - 1, _ERF_FAR))  # with the wrong sign
-    return far.op("copysign", x).unless(abs(x) < 1, x * _polynomial(x * x, _ERF_NEAR) + x)
+    form = FORMATS[x.dtype]
+    far = _moderate_expm1(_polynomial(abs(x).op("min", form.erf_end) - 1, form.erf_far))  # of the wrong sign
+    return far.op("copysign", x).unless(abs(x) < 1, x * _polynomial(x * x, form.erf_near) + x)
 
 
 def _atan2(y: Term, x: Term) -> Term:
     small, large = abs(y).op("min", abs(x)), abs(y).op("max", abs(x))
     t = (small / large).unless(small.op("eq", large), 1).unless(large.op("eq", 0), 0)
-    angle = t * t * t * _polynomial(t * t, _ATAN) + t
+    angle = t * t * t * _polynomial(t * t, FORMATS[x.dtype].atan) + t
     angle = angle.unless(abs(y) > abs(x), y.like(math.pi / 2) - angle)
     return angle.unless(x.like(1).op("copysign", x) < 0, y.like(math.pi) - angle).op("copysign", y)
 
@@ -149,7 +115,7 @@ def _other_leg(x: Term) -> Term:
     return ((x.like(1) - x) * (x + 1)).op("sqrt")
 
 
-# The rest serve float32 alone, and get their accuracy by working in float64.
+# These work in float64, which makes them right for all of float32.
 
 
 def _inverse_pi(bits: int) -> int:
@@ -252,19 +218,26 @@ def _in_quadrant(x: Term, r: Term, quadrant: Term, terms: int) -> tuple[Term, Te
 
 
 def _head(x: Term) -> Term:
-    """The first 12 bits of a float32. The product of two such is exact."""
-    return x.view(dtypes.int32).op("and", -(2**12)).view(x.dtype)
+    """The first half of its bits. The product of two such is exact."""
+    form = FORMATS[x.dtype]
+    return x.view(form.integer).op("and", -(2 ** (form.fraction_bits // 2 + 1))).view(x.dtype)
+
+
+def _long_log(x: Term) -> tuple[Term, Term]:
+    """The logarithm of a positive `x` as a `_head`, and the rest."""
+    (n, f), form = _split_exponent(x), FORMATS[x.dtype]
+    head, divisor, (high, low) = _head(f / (f + 2)), _head(f + 2), form.ln2
+    tail = (f - head * divisor - head * (f - (divisor - 2))) / (f + 2)
+    s, series = head + tail, [2 / (2 * i + 3) for i in range(form.log_terms + 1)]
+    rest = s * s * s * _polynomial(s * s, series) + tail * 2 + n * low
+    log = _head(n * high + head * 2 + rest)
+    return log, n * high - log + head * 2 + rest
 
 
 def _narrow_power(x: Term, y: Term) -> Term:
     """For `x` of at least 0. The logarithm is kept in two parts, since `exp` magnifies its error."""
-    (n, f), (high, low) = _split_exponent(x), _FORMATS[x.dtype].ln2
-    head, divisor = _head(f / (f + 2)), _head(f + 2)
-    tail = (f - head * divisor - head * (f - (divisor - 2))) / (f + 2)
-    s = head + tail
-    rest = s * s * s * _polynomial(s * s, [2 / k for k in range(3, 13, 2)]) + tail * 2 + n * low
-    log = _head(n * high + head * 2 + rest)
-    exact, small = _head(y) * log, (y - _head(y)) * log + y * (n * high - log + head * 2 + rest)
+    log, rest = _long_log(x)
+    exact, small = _head(y) * log, (y - _head(y)) * log + y * rest
     power = exact + small
     size = _exp(power)
     rough = y * _log(x)
@@ -272,10 +245,31 @@ def _narrow_power(x: Term, y: Term) -> Term:
     return _exp(rough).unless(abs(rough) < 120, refined)
 
 
-_DIRECT: dict[str, Callable[[Term], Term]] = {
-    "exp": _exp, "expm1": _expm1, "tanh": _tanh, "log": _log, "log2": _log2, "log1p": _log1p,
-}  # fmt: skip
-_FITTED: dict[str, Callable[..., Term]] = {
+# For float64, within limits.
+
+
+def _moderate_sine_and_cosine(x: Term) -> tuple[Term, Term]:
+    rounder, left = 1.5 * 2**52, Fraction(2**199, _inverse_pi(200))
+    r, shifted = abs(x), abs(x) * (2 / math.pi) + rounder
+    for bits in 31, 63, 95, 160:  # pi / 2 in pieces so short that their multiples are exact
+        piece = math.ldexp(int(left * 2**bits), -bits)
+        r, left = (shifted - rounder) * -piece + r, left - Fraction(piece)
+    return _in_quadrant(x, r, shifted.view(dtypes.int64), 18)
+
+
+def _log10(x: Term) -> Term:
+    """In two parts, so that it is exact for powers of ten."""
+    (log, rest), (high, low) = _long_log(x), (0.4342944845557213, -2.6524694553078553e-09)
+    return _log(x).unless(x > 0, log * high + (log * low + rest * (high + low)))
+
+
+_DIRECT: dict[str, Callable[..., Term]] = {
+    "exp": _exp,
+    "expm1": _expm1,
+    "tanh": _tanh,
+    "log": _log,
+    "log2": _log2,
+    "log1p": _log1p,
     "erf": _erf,
     "atan2": _atan2,
     "atan": lambda x: _atan2(x, x.like(1)),
@@ -291,7 +285,7 @@ _WIDENED: dict[str, Callable[..., Term]] = {
     "sinh": _sinh,
     "cosh": _cosh,
     "asinh": _asinh,
-    "acosh": lambda x: _log(x + (x * x - 1).op("sqrt")).unless(x < 1, math.nan),
+    "acosh": lambda x: _log1p(x - 1 + ((x - 1) * (x + 1)).op("sqrt")).unless(x < 1, math.nan),
     "atanh": lambda x: (_log1p(abs(x) * 2 / (x.like(1) - abs(x))) * 0.5).op("copysign", x),
     "hypot": _hypot,
 }
@@ -300,33 +294,38 @@ _NARROW: dict[str, Callable[..., Term]] = {
     "cos": lambda x: _sine_and_cosine(x)[1],
     "pow": _pow,
 }
+_MOSTLY: dict[str, tuple[Callable[..., Term], float]] = {
+    **{name: (_WIDENED[name], 100) for name in ("sinh", "cosh", "atanh")},
+    **{name: (_WIDENED[name], 2.0**500) for name in ("asinh", "acosh")},
+    "sin": (lambda x: _moderate_sine_and_cosine(x)[0], 2**21),
+    "cos": (lambda x: _moderate_sine_and_cosine(x)[1], 2**21),
+    "log10": (_log10, math.inf),
+}
 
 
 def approximate(node: Expr, float64: bool = True) -> Expr | None:
     """A rule for `rewrite`: `node` in plain ops if it is a function known here, else None.
 
     For float32 that is all of `MATH` but `fmod` and the single instructions. Some use float64 inside (see
-    `_WIDENED`); without `float64`, only `sin`, `cos` and `pow` are left of those. For float64 it is `exp`,
-    `expm1`, `tanh`, `log`, `log2` and `log1p`.
+    `_WIDENED`); without `float64`, only `sin`, `cos` and `pow` are left of those. For float64 it is those
+    of `_DIRECT`.
     """
     if node.op in _DIRECT:
-        return _DIRECT[node.op](Term(node.args[0])).expr
+        return _DIRECT[node.op](*map(Term, node.args)).expr
     if node.dtype is not dtypes.float32:
         return None
     if float64 and node.op in _WIDENED:
         return _WIDENED[node.op](*(Term(arg).to(dtypes.float64) for arg in node.args)).to(node.dtype).expr
-    formula = _FITTED.get(node.op) or _NARROW.get(node.op)
+    formula = _NARROW.get(node.op)
     return formula(*map(Term, node.args)).expr if formula else None
 
 
 def approximate_mostly(node: Expr) -> tuple[Expr, Expr] | None:
-    """A float64 `sin` or `cos` in plain ops, and the condition for it: a huge angle needs a table."""
-    if node.op not in ("sin", "cos") or node.dtype is not dtypes.float64:
+    """More functions of float64 in plain ops, each with the condition under which that is right.
+
+    The caller needs a library for the rest: huge angles, and results near the ends of the range.
+    """
+    if node.dtype is not dtypes.float64 or node.op not in _MOSTLY:
         return None
-    x, rounder, left = Term(node.args[0]), 1.5 * 2**52, Fraction(2**199, _inverse_pi(200))
-    r, shifted = abs(x), abs(x) * (2 / math.pi) + rounder
-    for bits in 31, 63, 95, 160:  # pi / 2 in pieces so short that their multiples are exact
-        piece = math.ldexp(int(left * 2**bits), -bits)
-        r, left = (shifted - rounder) * -piece + r, left - Fraction(piece)
-    sine, cosine = _in_quadrant(x, r, shifted.view(dtypes.int64), 18)
-    return (sine if node.op == "sin" else cosine).expr, (abs(x) < 2**21).expr
+    x, (formula, limit) = Term(node.args[0]), _MOSTLY[node.op]
+    return formula(x).expr, (abs(x) < limit).expr
