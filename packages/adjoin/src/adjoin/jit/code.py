@@ -30,8 +30,8 @@ _REFLECTION |= {"__dict__", "__getattribute__", "__getstate__", "__reduce__", "_
 _SURVEYS = frozenset({"str", "repr", "ascii", "format", "format_map", "__str__", "__repr__", "__format__"})
 _SURVEYS |= {"eq", "ne", "contains", "count", "index", "remove", "__eq__", "__ne__", "__contains__"}
 _VARIABLE_LOADS = "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_DEREF"
-_SIMPLE_LOADS = (*_VARIABLE_LOADS, "LOAD_GLOBAL", "LOAD_CONST")
 _CONSTANT_LOADS = "LOAD_CONST", "LOAD_SMALL_INT"
+_SIMPLE_LOADS = (*_VARIABLE_LOADS, *_CONSTANT_LOADS, "LOAD_GLOBAL")
 _ATTRIBUTE_STEPS = "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"
 
 
