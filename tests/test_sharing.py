@@ -111,6 +111,14 @@ def test_compiled_functions_see_outside_writes_to_state_they_read(host, owner):
     assert [(a.tolist(), b.tolist()) for a, b in results] == [([2 * n] * 4, [n] * 3) for n in (1, 2, 3)]
 
 
+def test_an_outside_write_to_a_result_leaves_the_compiled_functions_constant_alone(host):
+    constant = aj.compile(lambda: aj.asarray([1.0, 2.0]))
+    for _ in range(3):
+        result = constant()
+        assert result.tolist() == [1, 2]
+        np.from_dlpack(result)[...] = 9
+
+
 def test_memory_lives_as_long_as_either_owner(host):
     gc.collect()
     before = host.memory().used

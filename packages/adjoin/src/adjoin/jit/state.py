@@ -95,10 +95,20 @@ class Home:
             copy_bytes(
                 spec.device, self.buffer, laid_out(tensor._value, spec).buffer, spec.nbytes, spec.dtype
             )
-        value = Value(spec, Storage(self.buffer, spec.nbytes, self))
-        self.occupant, self.tenant = weakref.ref(value.source), weakref.ref(tensor)
+        value, self.tenant = self._occupy(spec), weakref.ref(tensor)
         if written or not tensor._value.is_shared:
             tensor._value = value
+        return value
+
+    def constant(self, tensor: Tensor) -> Value:
+        """The value of a tenant that is never written, whose storage leaves when a view of it is lent."""
+        if tensor._value.source.buffer is not self.buffer:
+            tensor._value = self._occupy(tensor._value.spec)
+        return tensor._value
+
+    def _occupy(self, spec: Spec) -> Value:
+        value = Value(spec, Storage(self.buffer, spec.nbytes, self))
+        self.occupant = weakref.ref(value.source)
         return value
 
 
@@ -155,7 +165,7 @@ class Executable:
         taken: set[Home] = set()
         self.homes = [Home.of(tensor, spec, taken) for tensor, spec in zip(fixed, specs)]
         self._slots = [(n, self.homes[i].buffer, specs[i], i < written) for i, n in enumerate(state)]
-        self._constants = constants  # they are at home from the start, and nothing else knows them
+        self._constants = constants  # their homes hold them from the start, and nothing writes there
         self._views_inputs = any(result.slot < self.plan.inputs for result in self.plan.results)
         device = arena.device
         shares_state = any(tensor is device.generator or tensor is device.fault for tensor in fixed)
@@ -187,10 +197,10 @@ class Executable:
             launch = allocating(self.plan, run, self.plan.fresh, len(self.homes))
         admitted, references = None, sys.getrefcount
         for number, buffer, spec, written in self._slots:  # the test of `Home.admit`, without its calls
-            value = tensors[number]._value
-            is_away = value.source.buffer is not buffer or value.spec is not spec
-            if is_away or (written and references(value) + references(value.source) != 5):
-                del value
+            # No variable may hold the value: Python versions differ in whether passing one adds a reference.
+            tensor = tensors[number]
+            is_away = tensor._value.source.buffer is not buffer or tensor._value.spec is not spec
+            if is_away or (written and references(tensor._value) + references(tensor._value.source) != 4):
                 admitted = self._admit(tensors)
                 break
         moving = []
@@ -200,7 +210,8 @@ class Executable:
         if not self._views_inputs:
             return launch(moving)
         state = admitted or [tensors[number]._value for number, *_ in self._slots]
-        return list(map(_unshared, launch([*state, *[tensor._value for tensor in self._constants], *moving])))
+        constants = map(Home.constant, self.homes[len(state) :], self._constants)
+        return list(map(_unshared, launch([*state, *constants, *moving])))
 
     def _admit(self, tensors: Sequence[Tensor]) -> list[Value]:
         slots = zip(self.homes, self._slots)
