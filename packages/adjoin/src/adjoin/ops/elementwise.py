@@ -294,9 +294,10 @@ def _(t: Any, out: Any, x: Any, y: Any) -> Any:
 
 @builtin
 def _clip(x: Any, low: Any, high: Any) -> Any:
+    x = Scalar(to_expr(x, result_type([x, *(bound for bound in (low, high) if bound is not None)])))
     if low is not None:
-        x = where((x < low) | isnan(low), low, x)
-    return x if high is None else where((x > high) | isnan(high), high, x)
+        x = where((x < low) | (low != low), low, x)
+    return x if high is None else where((x > high) | (high != high), high, x)
 
 
 _COMPARING = less, less_equal, greater, greater_equal, equal, not_equal
