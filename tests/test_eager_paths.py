@@ -7,7 +7,10 @@ import pytest
 
 import adjoin as aj
 from adjoin.core import numbers
+from adjoin.core.caches import BoundedCache
+from adjoin.core.modes import is_tracing
 from adjoin.nn import functional as F
+from adjoin.ops import kernel
 
 
 @pytest.fixture
@@ -108,6 +111,36 @@ def test_numbers_sent_as_data_give_the_same_results(device, dtype, monkeypatch):
         for number in 77, -13, 0.3071, 2**40 + 1:
             numbers._recent.clear()
             assert outcome(function, number) == outcome(function, number)  # sent, and then a constant
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x / (2**60 + 2**36 + 1),
+        lambda x: aj.clip(x.astype(aj.int8) > 1, -1, x.astype(aj.int8)),
+        lambda x: aj.where(x[:2] > 1, x, 5),
+        lambda x: aj.where(x, 5, 6),
+    ],
+)
+def test_whether_a_number_is_sent_shows_in_no_dtype_rounding_or_error(function, monkeypatch):
+    def outcome(sends):
+        monkeypatch.setattr(kernel, "is_passing", lambda *_: sends and not is_tracing())
+        try:
+            result = function(aj.asarray([0, 1, 3]))
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return result.dtype, result.tolist()
+
+    for op in aj.divide, aj.where, aj.ops.elementwise._clip:
+        monkeypatch.setattr(op, "_traced", BoundedCache(8))
+    assert outcome(sends=True) == outcome(sends=False)
+
+
+def test_clip_promotes_all_its_operands_together(device):
+    high = aj.asarray([0, 5], dtype=aj.int32)
+    assert aj.clip(high > 0, -1, high).dtype is aj.int32
+    if aj.uint64 in device.backend.dtypes:
+        assert aj.clip(aj.asarray([1, 2**64 - 1], dtype=aj.uint64), 2**63).tolist() == [2**63, 2**64 - 1]
 
 
 def test_changing_numbers_and_positions_need_no_new_programs(programs):

@@ -33,9 +33,10 @@ def is_passing(key: Hashable, programs: int) -> bool:
 def as_data(number: Any, dtype: DType, device: Device) -> Tensor | None:
     """A 0-d tensor, if beside operands of `dtype` that means just what `number` does."""
     if dtype.is_float:
-        fits = dtype.wide is dtype and type(number) in (int, float) and abs(number) < 2**53
+        fits = dtype.wide is dtype and type(number) in (int, float)
     else:
         fits = dtype.is_integer and type(number) is int and dtype.limits[0] <= number <= dtype.limits[1]
-    if fits and device.has_data and dtype in device.backend.dtypes:
+    # A larger integer may round to float32 in two ways, and a larger float overflow.
+    if fits and abs(number) < 2**53 and device.has_data and dtype in device.backend.dtypes:
         return Tensor(upload(np.array(number, dtype.numpy), dtype, device))
     return None

@@ -1,5 +1,6 @@
 """A Python function of scalars as an elementwise op."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
@@ -11,6 +12,7 @@ from adjoin.backend import Expr, cast
 from adjoin.core import dtypes
 from adjoin.core.caches import BoundedCache
 from adjoin.core.dtypes import number_key
+from adjoin.core.errors import DeviceError
 from adjoin.core.graph import Attrs
 from adjoin.core.numbers import as_data, is_passing
 from adjoin.core.tensor import Tensor
@@ -78,7 +80,8 @@ class Elementwise:
             return self._on_scalars(args)
         form = tuple(key)
         if self.only_converts_numbers and form not in self._traced and (sent := self._sent(form, args)):
-            return self(*sent)
+            with contextlib.suppress(TypeError, ValueError, DeviceError):  # an error shall show the numbers
+                return self(*sent)
         attrs, several = self._find(form, args)
         results = pointwise.apply(tensors, attrs)
         return tuple(results) if several else results[0]
