@@ -24,7 +24,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _value_of, _spec_of = attrgetter("_value"), attrgetter("spec")
 _signatures: BoundedCache["Signature"] = BoundedCache(8192)
-_launches: BoundedCache[tuple[Launch, "Signature"]] = BoundedCache(8192)
+_launches: BoundedCache[tuple[Launch, "Signature"]] = BoundedCache(32768)
+"""A transformer's eager step takes some 80 for each length of text, and each some 18 KB."""
 
 
 class Op:
