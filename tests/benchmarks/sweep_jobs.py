@@ -1,6 +1,7 @@
 """The sweep's jobs: the same work as a call of adjoin and as a call of PyTorch."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -175,6 +176,26 @@ def transfer_jobs(kind, size, device, folder):
     yield "forward", Job(ours, theirs, comparable=False)
 
 
+def changing_jobs(kind, size, device):
+    """Eager calls with a Python number that is new each time, or for positions, seldom the same."""
+    pair = tensors(np.ones(size[:2], "f4"), device)
+    stores, rows = tensors(np.ones((20_000, size.channels), "f4"), device), itertools.cycle(range(20_000))
+    counter = itertools.count(1)
+
+    def call(side):
+        if kind == "number":
+            return pair[side] * (next(counter) + 0.5)
+        if kind == "row to read":
+            return stores[side][next(rows)]
+        if kind == "row to write":
+            return stores[side].__setitem__(next(rows), 2.0)
+        return (aj, torch)[side].ones(size.rows * size.columns + next(counter), device=device).sum()
+
+    for _ in range(64):
+        call(0)
+    yield "forward", Job(functools.partial(call, 0), functools.partial(call, 1), comparable=False)
+
+
 def catalogue(size, device, folder):
     """For each name, a function that makes its jobs."""
     found, variants = {}, sweep_ops.variants(size)
@@ -190,4 +211,6 @@ def catalogue(size, device, folder):
         found[name] = functools.partial(optimizer_jobs, name, size, device)
     for name in "to host", "save", "load", "DataLoader":
         found[name] = functools.partial(transfer_jobs, name, size, device, folder)
+    for name in "number", "row to read", "row to write", "shape":
+        found[f"new {name}"] = functools.partial(changing_jobs, name, size, device)
     return found
