@@ -103,14 +103,19 @@ def read_spaced(type: Type, first: Value, spacing: int, mask: Mask) -> Value:
 
 def read_clamped(type: Type, address: Value, first: Value, low: Value, high: Value) -> Value:
     """The elements from number `first` on, with those at `low` and `high` in the place of any beyond them."""
-    code, places = address.code, ramp(address.code, first, 1, type.lanes)
-    below, above = places < splat(low, type.lanes), places > splat(high, type.lanes)
-    result = read(type, address + first * type.size, code.binary("xor", below | above, -1))
-    for beyond, edge in (below, low), (above, high):
-        result = code.select(
-            beyond, splat(code.read(type.times(1), address + edge * type.size), type.lanes), result
-        )
-    return result
+    code, lanes, start = address.code, type.lanes, address + first * type.size
+    result = code.variable(code.value(0, type))
+    for at_edge in code.cases((first < low) | (first > high - (lanes - 1))):
+        if not at_edge:
+            result.set(read(type, start, None))
+            continue
+        places = ramp(code, first, 1, lanes)
+        below, above = places < splat(low, lanes), places > splat(high, lanes)
+        result.set(read(type, start, code.binary("xor", below | above, -1)))
+        for beyond, edge in (below, low), (above, high):
+            element = code.read(type.times(1), address + edge * type.size)
+            result.set(code.select(beyond, splat(element, lanes), result.get()))
+    return result.get()
 
 
 def write(value: Value, address: Value, mask: Mask) -> None:
