@@ -152,9 +152,10 @@ class DataLoader:
             return [self._to_device(item) for item in value]
         if isinstance(value, tuple | Mapping):
             return zip_nests(lambda values: self._to_device(values[0]), [value])
-        is_numbers = (
-            value.dtype.kind not in "OSU" if isinstance(value, np.ndarray) else hasattr(value, "__dlpack__")
-        )
+        if isinstance(value, np.ndarray):
+            is_numbers = value.dtype.kind not in "OSU"
+        else:  # newer versions of NumPy give their scalars `__dlpack__`, even strings
+            is_numbers = hasattr(value, "__dlpack__") and not isinstance(value, np.generic)
         return aj.asarray(value, device=self.device) if is_numbers else value
 
     def _layout(self) -> dict[str, Any]:

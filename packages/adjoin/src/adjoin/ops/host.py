@@ -70,7 +70,7 @@ def asarray(
 
 def _is_foreign(data: Any) -> bool:
     """Whether it is another library's array, which NumPy may be unable to read."""
-    return not isinstance(data, np.ndarray) and hasattr(data, "__dlpack__")
+    return not isinstance(data, np.ndarray | np.generic) and hasattr(data, "__dlpack__")
 
 
 def _host_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
