@@ -36,9 +36,8 @@ def entry(heading, thing, indent=""):
 def members(kind):
     """The documented methods and properties that a class adds."""
     for name, member in vars(kind).items():
-        getter = getattr(member, "fget", None) or getattr(
-            member, "func", None
-        )  # of a property, cached or not
+        # A property has `fget`, and a cached one `func`.
+        getter = getattr(member, "fget", None) or getattr(member, "func", None)
         member = getter or member
         is_own = inspect.isfunction(member) and member.__name__ == name
         if is_own and member.__doc__ and not name.startswith("_"):

@@ -1,5 +1,6 @@
 """The positions that sort rows. A few are found by insertion, short rows by counting, the rest by radix."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from adjoin.backend import DType, dtypes
@@ -155,11 +156,8 @@ def _shortlist(
     def digit(own: Value) -> Value:
         return code.binary("lshr", code.convert("zext", own, I64), 8 * key.size - bits)
 
-    with code.loop(0, code.binary("shl", code.value(1), bits), 16) as first:
-        code.store(code.value(0, I32.times(16)), counts + first * 4)
-    with code.loop(0, length) as index:
-        counter = counts + digit(code.load(key, keys + index * key.size)) * 4
-        code.store(code.load(I32, counter) + 1, counter)
+    digits = code.binary("shl", code.value(1), bits)
+    _count_digits(counts, digits, length, lambda index: digit(code.load(key, keys + index * key.size)))
     end, enough, kept = code.variable(0), code.variable(0), code.variable(0)
     with code.forever() as found:
         enough.set(enough.get() + code.convert("zext", code.load(I32, counts + end.get() * 4), I64))
@@ -171,6 +169,16 @@ def _shortlist(
         code.store(code.convert("trunc", code.value(index), I32), order + kept.get() * 4)
         kept.set(kept.get() + code.convert("zext", digit(own) < end.get(), I64))
     return kept.get()
+
+
+def _count_digits(counts: Value, digits: Int, length: Value, digit_at: Callable[[Int], Value]) -> None:
+    """Fills the table `counts` with how many keys have each digit."""
+    code = counts.code
+    with code.loop(0, digits, 16) as first:
+        code.store(code.value(0, I32.times(16)), counts + first * 4)
+    with code.loop(0, length) as index:
+        counter = counts + digit_at(index) * 4
+        code.store(code.load(I32, counter) + 1, counter)
 
 
 def _bits_that_differ(keys: Value, length: Value) -> Value:
@@ -190,14 +198,14 @@ def _by_digit(
     counts = code.scratch + CACHE_LINE
     keys, order, new_keys, new_order = (variable.get() for variable in lists)
 
-    def counter(index: Int) -> Value:
+    def digit_at(index: Int) -> Value:
         wide = code.convert("zext", code.read(key, keys + index * key.size), I64)
-        return counts + (code.binary("lshr", wide, shift) & (digits - 1)) * 4
+        return code.binary("lshr", wide, shift) & (digits - 1)
 
-    with code.loop(0, digits, 16) as digit:
-        code.store(code.value(0, I32.times(16)), counts + digit * 4)
-    with code.loop(0, length) as index:
-        code.store(code.load(I32, counter(index)) + 1, counter(index))
+    def counter(index: Int) -> Value:
+        return counts + digit_at(index) * 4
+
+    _count_digits(counts, digits, length, digit_at)
     with code.when(code.convert("zext", code.load(I32, counter(0)), I64) < length):  # else all are alike
         total = code.variable(code.value(0, I32))
         with code.loop(0, digits) as digit:

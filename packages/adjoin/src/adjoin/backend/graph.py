@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import adjoin as aj
-from adjoin.backend.expr import Expr, rewrite
+from adjoin.backend.expr import Expr
 from adjoin.core import dtypes
 
 if TYPE_CHECKING:
@@ -59,10 +59,10 @@ def activations() -> dict[str, Expr]:
     """The common activations of a float32 `arg`, as `Node.expressions` has them, for matching against."""
     from adjoin.ops import rectifiers
     from adjoin.ops.activations import gelu, relu
+    from adjoin.ops.formula import without_rules
     from adjoin.ops.scalar import Scalar
 
     x: Any = Scalar(Expr("arg", dtypes.float32, attr=0))
     found = {"relu": relu(x), "sigmoid": aj.sigmoid(x), "gelu": gelu(x), "gelu_tanh": gelu(x, "tanh")}
     found |= {name: getattr(rectifiers, name)(x) for name in ("elu", "selu", "hardsigmoid", "hardswish")}
-    plain = rewrite([y.expr for y in found.values()], lambda y: y.args[0] if y.op == "ruled" else None)
-    return dict(zip(found, plain))
+    return dict(zip(found, without_rules([y.expr for y in found.values()])))

@@ -1,8 +1,8 @@
 """Running a plan on values. This is the hot path of every call, so it spares itself calls of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from adjoin.backend import Run
+from adjoin.backend import Buffer, Run
 from adjoin.compiler.plan import Plan, Result
 from adjoin.core.device import Device
 from adjoin.core.memory import allocate
@@ -16,8 +16,11 @@ def launcher(plan: Plan) -> Launch:
     """For a generic plan, none of whose slots is fixed."""
     if not plan.program.steps and not plan.fresh and len(plan.results) == 1:
         return _viewer(*plan.results[0])
-    run = link(plan.device, plan.program, {}) if plan.program.steps else lambda buffers: None
-    return allocating(plan, run, plan.program.sizes[plan.inputs :])
+    return allocating(plan, link_plan(plan, {}), plan.program.sizes[plan.inputs :])
+
+
+def link_plan(plan: Plan, fixed: Mapping[int, Buffer]) -> Run:
+    return link(plan.device, plan.program, fixed) if plan.program.steps else lambda buffers: None
 
 
 def allocating(plan: Plan, run: Run, sizes: Sequence[int], fixed: int = 0) -> Launch:
@@ -25,8 +28,7 @@ def allocating(plan: Plan, run: Run, sizes: Sequence[int], fixed: int = 0) -> La
 
     The plan's first `fixed` inputs are linked in. It takes their values too only if a result views an input.
     """
-    device, results = plan.device, plan.results
-    views_inputs = any(result.slot < plan.inputs for result in results)
+    device, results, views_inputs = plan.device, plan.results, plan.views_inputs
     if len(results) == len(sizes) == 1 and not views_inputs:
         return _maker(run, device, sizes[0], results[0])
     skipped = fixed if views_inputs else 0

@@ -39,6 +39,10 @@ class Plan:
     arena: int
     results: tuple[Result, ...]
 
+    @property
+    def views_inputs(self) -> bool:
+        return any(result.slot < self.inputs for result in self.results)
+
 
 def compile_graph(
     graph: Graph, specs: Sequence[Spec], device: Device, updated: Sequence[int], generic: bool

@@ -16,6 +16,7 @@ from adjoin.core.modes import modes
 from adjoin.core.tensor import Tensor
 from adjoin.core.value import upload
 
+PYTHON_NUMBERS = frozenset({bool, int, float})
 PATIENCE = 32
 """How many programs an op gets before its new numbers count as passing."""
 

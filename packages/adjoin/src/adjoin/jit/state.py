@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from typing import NamedTuple
 
 from adjoin.backend import Buffer, DType, Run
-from adjoin.compiler.launch import Launch, allocating
+from adjoin.compiler.launch import Launch, allocating, link_plan
 from adjoin.compiler.plan import Plan, compile_graph
 from adjoin.core.device import Device
 from adjoin.core.graph import Graph
@@ -166,7 +166,7 @@ class Executable:
         self.homes = [Home.of(tensor, spec, taken) for tensor, spec in zip(fixed, specs)]
         self._slots = [(n, self.homes[i].buffer, specs[i], i < written) for i, n in enumerate(state)]
         self._constants = constants  # their homes hold them from the start, and nothing writes there
-        self._views_inputs = any(result.slot < self.plan.inputs for result in self.plan.results)
+        self._views_inputs = self.plan.views_inputs
         device = arena.device
         shares_state = any(tensor is device.generator or tensor is device.fault for tensor in fixed)
         self._lock = device.lock if shares_state else None
@@ -182,8 +182,7 @@ class Executable:
         if plan.arena:
             fixed[len(plan.program.sizes) - 1] = self.arena.reserve(plan.arena)
             self.arena.users.add(self)
-        run = link(plan.device, plan.program, fixed) if plan.program.steps else lambda _: None
-        linked = self.linked = allocating(plan, run, plan.fresh, len(self.homes)), fixed
+        linked = self.linked = allocating(plan, link_plan(plan, fixed), plan.fresh, len(self.homes)), fixed
         return linked
 
     def run(self, tensors: Sequence[Tensor], locked: bool = False) -> Sequence[Value]:

@@ -42,6 +42,10 @@ def with_rule(value: Expr, args: Sequence[Expr], rule: Rule) -> Expr:
     return Expr("ruled", value.dtype, (value, *args), rule)
 
 
+def without_rules(results: Sequence[Expr]) -> Sequence[Expr]:
+    return rewrite(results, lambda node: node.args[0] if node.op == "ruled" else None)
+
+
 @dataclass(frozen=True, eq=False)
 class Formula:
     """Each result as an expression of `argument`s."""
@@ -53,7 +57,7 @@ class Formula:
     def lowered(self) -> list[tuple[Expr, list[int], int]]:
         """For each result, its expression in the IR's ops, the arguments that it uses and its cost."""
         found = []
-        for expr in rewrite(self.results, lambda node: node.args[0] if node.op == "ruled" else None):
+        for expr in without_rules(self.results):
             nodes = walk([expr])
             used = sorted(node.attr for node in nodes if node.op == "arg")
             found.append((expr, used, sum(_COSTS.get(node.op, 1) for node in nodes)))

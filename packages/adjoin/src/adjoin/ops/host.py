@@ -16,6 +16,7 @@ from adjoin.core.device import device as find_device
 from adjoin.core.dtypes import DType
 from adjoin.core.graph import Attrs, TraceError
 from adjoin.core.modes import modes, no_grad, untraced
+from adjoin.core.numbers import PYTHON_NUMBERS
 from adjoin.core.op import Op
 from adjoin.core.tensor import LEAF, Tensor
 from adjoin.core.value import Shape, Spec, Storage, Value, download, upload
@@ -26,8 +27,6 @@ from adjoin.ops.views import contiguous, duplicate, identity
 if TYPE_CHECKING:
     import adjoin.ops.dlpack
     from adjoin.core.op import Signature
-
-_NUMBERS = frozenset({bool, int, float})
 
 
 def asarray(
@@ -89,9 +88,9 @@ def _host_array(data: Any, dtype: DType | None) -> tuple[NDArray[Any], DType]:
 def _leaves(data: Any) -> Iterator[Any]:
     """What lies in nested lists, but for Python numbers, which are skipped a list at a time."""
     if not isinstance(data, list | tuple | range):
-        if type(data) not in _NUMBERS:
+        if type(data) not in PYTHON_NUMBERS:
             yield data
-    elif not _NUMBERS.issuperset(map(type, data)):
+    elif not PYTHON_NUMBERS.issuperset(map(type, data)):
         for item in data:
             yield from _leaves(item)
 

@@ -14,12 +14,10 @@ from adjoin.core.caches import BoundedCache
 from adjoin.core.dtypes import number_key
 from adjoin.core.errors import DeviceError
 from adjoin.core.graph import Attrs
-from adjoin.core.numbers import as_data, is_passing
+from adjoin.core.numbers import PYTHON_NUMBERS, as_data, is_passing
 from adjoin.core.tensor import Tensor
 from adjoin.ops.formula import Formula, Rule, argument, pointwise, with_rule
 from adjoin.ops.scalar import Scalar, context, explore, result_type, to_expr
-
-_NUMBERS = frozenset({bool, int, float})
 
 
 class Traced(NamedTuple):
@@ -71,7 +69,7 @@ class Elementwise:
             elif isinstance(arg, Scalar):
                 return self._on_scalars(args)
             else:
-                key.append(number_key(arg if type(arg) in _NUMBERS else self._plain(arg)))
+                key.append(number_key(arg if type(arg) in PYTHON_NUMBERS else self._plain(arg)))
         if not tensors:
             if context.decided is None:
                 raise TypeError(
