@@ -5,13 +5,17 @@ time over PyTorch's, so lower is better. Before it is timed, each result is comp
 """
 
 import argparse
+import functools
 import json
+import multiprocessing
 import re
 import statistics
+import sys
 import tempfile
 import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
 
-import numpy as np
 import torch
 from sweep_jobs import catalogue, listed
 from sweep_ops import SIZES
@@ -27,7 +31,6 @@ ROW = "{:<42}{:<8}{:<10}{:>12}{:>10}{:>10}"
 
 def best_seconds(call, synchronize, budget):
     """The best of blocks of calls."""
-    time.sleep(min(1.2 * budget, 0.012))  # until the other library's threads have stopped spinning
     end = time.perf_counter() + budget
     times = [seconds_per_step(call, synchronize, 1)]
     while len(times) < 3 or time.perf_counter() < end:
@@ -36,27 +39,50 @@ def best_seconds(call, synchronize, budget):
 
 
 def check(name, job):
-    for ours, theirs in zip(listed(job.ours()), listed(job.theirs()), strict=True):
-        got, expected = ours.astype(aj.float64).numpy(), theirs.double().cpu().numpy()
-        tolerance = 2e-2 if ours.dtype is aj.bfloat16 else 1e-3
-        scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        if name.startswith("topk") and ours.dtype.is_integer:
-            continue  # PyTorch breaks ties in no particular way
-        np.testing.assert_allclose(got, expected, 0, tolerance * scale, err_msg=name)
+    expected = listed(job.theirs())
+    for call in filter(None, (job.ours, job.compiled)):
+        for ours, theirs in zip(listed(call()), expected, strict=True):
+            if name.startswith("topk") and ours.dtype.is_integer:
+                continue  # PyTorch breaks ties in no particular way
+            got, theirs = torch.from_dlpack(ours.astype(aj.float64).copy()), theirs.double()
+            scale = theirs.nan_to_num(0, 0, 0).abs().max().item() if theirs.numel() else 0
+            tolerance = (2e-2 if ours.dtype is aj.bfloat16 else 1e-3) * scale
+            torch.testing.assert_close(got, theirs, rtol=0, atol=tolerance, equal_nan=True)
 
 
-def measure(job, device, args):
-    """Microseconds for each mode."""
-    ours, theirs = aj.device(device).synchronize, torch.get_device_module(device).synchronize
+def measure(job, args, turn):
+    """Microseconds for each mode. Only the process that holds the lock `turn` times anything."""
+    ours, theirs = aj.device(args.device).synchronize, torch.get_device_module(args.device).synchronize
     calls = {"torch": (job.theirs, theirs), "eager": (job.ours, ours), "compiled": (job.compiled, ours)}
     calls = {mode: call for mode, call in calls.items() if call[0] and mode in ("torch", *args.modes)}
-    for call, _ in calls.values():
-        call()
-    rounds = [
-        {mode: best_seconds(*call, args.budget / 1e3) for mode, call in calls.items()}
-        for _ in range(args.rounds)
-    ]
-    return {mode: round(1e6 * min(times[mode] for times in rounds), 2) for mode in calls}
+    times = {mode: [] for mode in calls}
+    for call, synchronize in calls.values():
+        call(), call(), synchronize()
+    with turn:
+        for mode in [*calls] * args.rounds:
+            if args.device == "cpu":  # until the other library's threads have stopped spinning
+                time.sleep(min(1.2e-3 * args.budget, 0.012))
+            times[mode].append(best_seconds(*calls[mode], args.budget / 1e3))
+    return {mode: round(1e6 * min(times[mode]), 2) for mode in calls}
+
+
+def results_of(args, turn, case):
+    """A result for each pass of one case, or None if it fails."""
+    (size, name), results = case, []
+    torch.backends.cudnn.allow_tf32 = False
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            for direction, job in catalogue(SIZES[args.device][size], args.device, folder)[name]():
+                job = job if "compiled" in args.modes else job._replace(compiled=None)
+                if job.comparable:
+                    check(name, job)
+                results.append({"name": name, "size": size, "pass": direction} | measure(job, args, turn))
+    except Exception:  # the other measurements are still worth having
+        print(f"{traceback.format_exc()}{name} failed at the size {size}", file=sys.stderr)
+        return None
+    if args.device == "cuda" and torch.cuda.memory_reserved() > 2**31:  # the processes share the card
+        torch.cuda.empty_cache()
+    return results
 
 
 def ratios(result):
@@ -86,30 +112,32 @@ def summary(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("device", choices=["cpu", "cuda"])
+    parser.add_argument("device", choices=SIZES)
     parser.add_argument("pattern", nargs="?", default="", help="of the names to run, such as 'sum|conv2d'")
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=[*SIZES])
+    parser.add_argument("--sizes", nargs="+", choices=LIMITS, default=[*LIMITS])
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--rounds", type=int, default=2, metavar="N", help="the best counts (default: 2)")
     parser.add_argument("--budget", type=float, default=10, metavar="MS", help="of a timing (default: 10)")
     parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")
+    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="processes that compile for a GPU")
     args = parser.parse_args()
-    torch.backends.cudnn.allow_tf32 = False
+    names = catalogue(SIZES[args.device]["tiny"], args.device, None)
+    cases = [(size, name) for size in args.sizes for name in names if re.match(args.pattern, name)]
 
-    results = []
+    results, failed = [], []
     if not args.json:
         print(ROW.format("", "", "", "PyTorch, µs", *MODES))
-    with tempfile.TemporaryDirectory() as folder:
-        for size in args.sizes:
-            for name, jobs in catalogue(SIZES[size], args.device, folder).items():
-                for direction, job in jobs() if re.match(args.pattern, name) else ():
-                    if job.comparable:
-                        check(name, job)
-                    results.append({"name": name, "size": size, "pass": direction})
-                    results[-1] |= measure(job, args.device, args)
-                    print(json.dumps(results[-1]) if args.json else line(results[-1]), flush=True)
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(args.jobs, context) as pool:
+        for case, found in zip(cases, pool.map(functools.partial(results_of, args, manager.Lock()), cases)):
+            failed += [case] * (found is None)
+            for result in found or ():
+                results.append(result)
+                print(json.dumps(result) if args.json else line(result), flush=True)
     if not args.json:
         print(summary(results))
+    if failed:
+        sys.exit(f"failed: {failed}")
 
 
 if __name__ == "__main__":

@@ -21,10 +21,11 @@ class Size(NamedTuple):
     side: int
 
 
+_TINY, _MILLIONS = Size(4, 8, 1, 4, 8), Size(1024, 2050, 16, 64, 56)
 SIZES = {
-    "tiny": Size(4, 8, 1, 4, 8),
-    "medium": Size(127, 258, 3, 24, 19),
-    "large": Size(1024, 2050, 16, 64, 56),
+    "cpu": {"tiny": _TINY, "medium": Size(127, 258, 3, 24, 19), "large": _MILLIONS},
+    # A GPU is done with two million elements in the time that it takes to launch a kernel.
+    "cuda": {"tiny": _TINY, "medium": _MILLIONS, "large": Size(4096, 4098, 64, 64, 56)},
 }
 
 
@@ -195,7 +196,7 @@ def variants(size):
         ),
         "scaled_dot_product_attention": {
             "": heads(4 * s, 4 * s),
-            "causal": heads(m // 2, m // 2, is_causal=True),
+            "causal": heads(*[min(m // 2, 1024)] * 2, is_causal=True),
             "one query": heads(1, m),
         },
         "layer_norm": one(x, (n,), numbers(n), numbers(n)),
