@@ -113,6 +113,11 @@ def test_nan_stays_inside_the_windows_that_hold_it(card):
         (aj.bfloat16, (5, 70), 197, 197, (48, 64), True),
         (aj.bfloat16, (2, 6), 600, 650, (128, 72), False),
         (aj.bfloat16, (3, 8), 900, 900, (32, 32), False),
+        (aj.float32, (1, 2), 128, 128, (64, 64), False),
+        (aj.float32, (2, 1), 70, 93, (8, 40), True),
+        (aj.float32, (1, 1), 17, 150, (128, 72), False),
+        (aj.float32, (2, 6), 1000, 1000, (64, 64), False),
+        (aj.float32, (2, 6), 600, 650, (128, 128), True),
     ],
 )
 def test_attention(card, dtype, heads, queries, keys, sizes, masked, causal, compiled):
@@ -139,3 +144,14 @@ def test_attention_with_very_low_scores(card, heads, queries, keys):
     gradients = out.sum().backward()
     for found, expected in [(out, 1), (gradients[q], 0), (gradients[k], 0), (gradients[v], queries / keys)]:
         np.testing.assert_allclose(found.detach().numpy().astype(float), expected, rtol=2**-7)
+
+
+def test_float32_attention_treats_infinities_and_nan_as_its_definition_does(card):
+    q, k, v = np.random.default_rng(0).uniform(0.5, 1, (3, 1, 2, 40, 16)).astype(np.float32)
+    q[0, 0, 3, 1], k[0, 0, 5, 2], v[0, 1, 7, 4] = np.uint32(0x7FFFFFFF).view(np.float32), -np.inf, np.inf
+    found, expected = (
+        F.scaled_dot_product_attention(*(aj.asarray(x, device=device) for x in (q, k, v))).numpy()
+        for device in (card, "cpu")
+    )
+    assert (np.isnan(expected).sum(), np.isinf(expected).sum()) == (16, 40)
+    np.testing.assert_allclose(found, expected, rtol=1e-6)

@@ -1,4 +1,4 @@
-"""Half-precision attention and its gradient: generated kernels, or cuDNN where that is quicker."""
+"""Attention and its gradient: generated kernels, or cuDNN where that is quicker."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +23,8 @@ _LARGE = 2**29
 """From this many multiplications in the scores on, throughput matters more than latency."""
 _CUDNN_TILE = 128
 _NARROW_HEAD = 32
+_FEWEST_QUERIES = 16
+"""In float32. With fewer, most of a block's products would be of padding."""
 _MOST_WORKSPACE = 1 << 30
 """cuDNN's repeatable gradient may store all the scores, and generated kernels store none."""
 
@@ -38,8 +40,11 @@ def claim(
     named = dict(zip(OPS[op][0], inputs))
     q, v, mask = named["q"], named["v"], named.get("mask")
     sizes, queries, keys = (q.shape[3], v.shape[3]), q.shape[2], v.shape[2]
+    is_half = q.dtype.itemsize == 2
+    if not (is_half or (q.dtype is dtypes.float32 and target.splits_floats and queries >= _FEWEST_QUERIES)):
+        return None
     # An additive mask can dwarf the logarithm in `lse`, from which the gradient gets the weights back.
-    if q.dtype.itemsize != 2 or any(size % 8 for size in sizes) or (mask and mask.dtype is not dtypes.bool):
+    if any(size % 8 for size in sizes) or (mask and mask.dtype is not dtypes.bool):
         return None
     wanted = tuple(None if operand is mask else _wanted(operand) for operand in inputs)
     results = tuple(map(_result, outputs))
@@ -47,7 +52,7 @@ def claim(
     causal, scale = bool(attrs["causal"]), float(attrs["scale"])
 
     # cuDNN gives NaN for a query that sees no key, and in the gradient of a single query with low scores.
-    plain = not mask and min(queries, keys) >= _CUDNN_TILE and scale > 0
+    plain = is_half and not mask and min(queries, keys) >= _CUDNN_TILE and scale > 0
     is_large, backward = math.prod(q.shape) * keys >= _LARGE, op == "attention_grad"
     ours = target.arch == hopper.ARCH and (backward or max(sizes) <= _NARROW_HEAD)
     fits = max(q.shape[:2]) <= MOST_BATCHES and can_address(arrays)

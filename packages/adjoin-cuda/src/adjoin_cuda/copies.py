@@ -4,7 +4,7 @@ import ctypes
 import itertools
 import threading
 from collections.abc import Iterator
-from ctypes import POINTER, byref, c_size_t, c_uint, c_uint8, c_void_p
+from ctypes import POINTER, c_size_t, c_uint8, c_void_p
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,6 @@ from adjoin_cuda import driver
 from adjoin_cuda.context import Context
 from adjoin_cuda.memory import Buffer
 
-_MEMORY_TYPE = 2  # CUpointer_attribute
 _NO_TIMING = 2  # CUevent_flags
 _SMALL = 1 << 16
 """Up to this many bytes, the driver takes ordinary memory without waiting for the card."""
@@ -44,11 +43,8 @@ class Copies:
         if data.size > _SMALL:
             self._upload_by_trays(buffer, data)
         elif data.size:
-            source = c_void_p(data.ctypes.data)
-            _start_upload(c_void_p(buffer.address), source, data.size, self._context.stream)
-            # The driver has taken its own copy of ordinary memory by now, but reads pinned memory later.
-            if driver.library().cuPointerGetAttribute(byref(c_uint()), _MEMORY_TYPE, source) == 0:
-                self._context.synchronize()
+            # The driver takes its own copy of ordinary memory at once, but would read pinned `data` later.
+            _start_upload(c_void_p(buffer.address), data.tobytes(), data.size, self._context.stream)
 
     def _upload_by_trays(self, buffer: Buffer, data: NDArray[np.uint8]) -> None:
         stream = self._context.stream
@@ -76,5 +72,5 @@ class Copies:
         self._context.synchronize()
 
 
-def _start_upload(target: c_void_p, source: c_void_p, size: int, stream: c_void_p) -> None:
+def _start_upload(target: c_void_p, source: c_void_p | bytes, size: int, stream: c_void_p) -> None:
     driver.call("cuMemcpyHtoDAsync_v2", target, source, c_size_t(size), stream)

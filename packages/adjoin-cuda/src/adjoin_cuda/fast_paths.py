@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from adjoin.backend import External, Operand, dtypes
-from adjoin_cuda import attention, convolution, few_channels
+from adjoin_cuda import attention, convolution, few_channels, ordering
 from adjoin_cuda.codegen import Target, hopper
 from adjoin_cuda.cublas import Cublas, as_matrix
 from adjoin_cuda.cudnn import Cudnn
 
-OPS = frozenset({"matmul", "linear", *convolution.OPS, *attention.OPS})
+OPS = frozenset({"matmul", "linear", *convolution.OPS, *attention.OPS, *ordering.OPS})
 SMALL_PRODUCT = {4: 2**29, 2: 2**28}
 """By element size, the most multiplications for which a generated product beats cuBLAS."""
 _LONG_INNER = 1024
@@ -38,6 +38,8 @@ class FastPaths:
     ) -> External | None:
         if not all(output.aligned for output in outputs):  # core suggests a place inside a larger array
             return None
+        if op in ordering.OPS:
+            return ordering.claim(self._target, op, inputs, outputs[0], attrs)
         tensor_cores = self._target.arch >= 80  # of the kind that generated kernels use
         if op in attention.OPS:
             return (
@@ -75,8 +77,7 @@ class FastPaths:
 
     def _is_small(self, a: Operand, result: Operand, tf32: bool) -> bool:
         limit = SMALL_PRODUCT.get(a.dtype.itemsize, 0)
-        # Only on the cards made for data centres are three TF32 products quicker than one in float32.
-        if a.dtype is dtypes.float32 and (tf32 or self._target.arch % 10 or self._target.arch > 100):
+        if a.dtype is dtypes.float32 and (tf32 or not self._target.splits_floats):
             limit //= 16
         # cuBLAS cuts a long inner axis into parts, and so reads much less than small tiles do.
         if a.dtype.itemsize == 2 and a.shape[-1] > _LONG_INNER:

@@ -1,7 +1,7 @@
 """From the kernel IR to CUDA C. Nothing here needs a card, a driver or CuPy."""
 
 from adjoin.backend import Kernel, Scatter
-from adjoin_cuda.codegen import attention, hopper, loops, product, scatter, slices, tallies
+from adjoin_cuda.codegen import attention, hopper, loops, product, scan, scatter, slices, sort, tallies
 from adjoin_cuda.codegen.attention import Attention
 from adjoin_cuda.codegen.code import Routine, Target, TensorMap
 from adjoin_cuda.codegen.layout import can_host, split
@@ -23,7 +23,7 @@ __all__ = [
     "welcomes",
 ]
 
-Work = Kernel | Scatter | Attention
+Work = Kernel | Scatter | Attention | sort.Sort | scan.Scan | scatter.SortedScatter
 
 
 def generate(work: Work, target: Target, generic: bool) -> Routine:
@@ -32,6 +32,12 @@ def generate(work: Work, target: Target, generic: bool) -> Routine:
         return scatter.generate(work, target, generic)
     if isinstance(work, Attention):
         return attention.generate(work, target, generic)
+    if isinstance(work, sort.Sort):
+        return sort.generate(work, generic)
+    if isinstance(work, scan.Scan):
+        return scan.generate(work, generic)
+    if isinstance(work, scatter.SortedScatter):
+        return scatter.generate_sorted(work, generic)
     if _is_product(work):
         return product.generate(work, target, generic)
     return tallies.generate(work, target) if work.tallies else loops.generate(work, target, generic)

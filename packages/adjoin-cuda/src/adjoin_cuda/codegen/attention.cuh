@@ -12,15 +12,19 @@ INLINE float quick_exp(float x) {
 
 // D and DV are the head sizes, rounded up. With `in_turn`, the queries' gradients are a launch of their own,
 // which leaves `mean` for that of the keys.
-template <int D, int DV, int TILE, bool causal, bool masked, bool in_turn, class Cores,
-          u32 (*pair)(float, float), float (*widen)(u16)>
+template <int D, int DV, int TILE, bool causal, bool masked, bool in_turn, class Cores>
 struct Attention {
+    using Element = typename Cores::Element;
+    using Weights = typename Cores::template Weights<TILE>;
+    template <int ROWS, int WIDTH>
+    using Rows = typename Cores::template Rows<ROWS, WIDTH>;
+
     int heads, together, queries, keys, d, dv;
     float scale;
-    Heads<u16> q, k, v, out;
+    Heads<Element> q, k, v, out;
     Heads<float> lse, mean;  // `mean` is g . out: the mean of g . v under the query's weights
     Heads<bool> mask;
-    Heads<u16> g, to_q, to_k, to_v;
+    Heads<Element> g, to_q, to_k, to_v;
 
     static constexpr int OWN = 64, BLOCK = 128;
     using Scores = float[TILE / 8][4];
@@ -39,28 +43,17 @@ struct Attention {
     }
 
     template <int WIDTH>
-    static INLINE void store(Heads<u16> x, float (&sums)[WIDTH / 8][4], int first, int rows, int width,
+    static INLINE void store(Heads<Element> x, float (&sums)[WIDTH / 8][4], int first, int rows, int width,
                              float upper, float lower) {
 #pragma unroll
         for (int n = 0; n < WIDTH / 4; n++) {
             int j = n / 2, c = n % 2 * 2;
             float factor = c ? lower : upper;
             if (first + row_of(c) < rows && 8 * j < width)
-                *(u32*)(x.at + (first + row_of(c)) * x.row + column_of(j, c)) =
-                    pair(sums[j][c] * factor, sums[j][c + 1] * factor);
+                Cores::put(x.at + (first + row_of(c)) * x.row + column_of(j, c), sums[j][c] * factor,
+                           sums[j][c + 1] * factor);
         }
     }
-
-    // Scores in half precision, as the left operand of a product.
-    struct Rounded {
-        u32 at[TILE / 16][4];
-
-        INLINE Rounded(Scores& s) {
-#pragma unroll
-            for (int n = 0; n < TILE / 4; n++)
-                at[n / 4][n % 4] = pair(s[n / 2][n % 2 * 2], s[n / 2][n % 2 * 2 + 1]);
-        }
-    };
 
     INLINE bool sees(int query, int key) const {
         if (query >= queries || key >= keys || (causal && key > query)) return false;
@@ -85,27 +78,27 @@ struct Attention {
 
     template <int ROWS>
     struct alignas(1024) Keys {
-        Tile<ROWS, D> k;
-        Tile<ROWS, DV> v;
+        Rows<ROWS, D> k;
+        Rows<ROWS, DV> v;
 
         INLINE void fetch(const Attention& a, int first) {
-            k.template fetch<BLOCK>(a.k, first, a.keys, a.d);
-            v.template fetch<BLOCK>(a.v, first, a.keys, a.dv);
+            fetch_rows<BLOCK, ROWS, D>(k, a.k, first, a.keys, a.d);
+            fetch_rows<BLOCK, ROWS, DV>(v, a.v, first, a.keys, a.dv);
         }
     };
 
     // What the gradients need to know about some queries. Without `out`, their means are known already.
     template <int ROWS, bool with_out>
     struct alignas(1024) Queries {
-        Tile<ROWS, D> q;
-        Tile<ROWS, DV> g;
-        Tile<with_out ? ROWS : 1, DV> out;
+        Rows<ROWS, D> q;
+        Rows<ROWS, DV> g;
+        Rows<with_out ? ROWS : 1, DV> out;
         float lse[ROWS], mean[ROWS];
 
         INLINE void fetch(const Attention& a, int first) {
-            q.template fetch<BLOCK>(a.q, first, a.queries, a.d);
-            g.template fetch<BLOCK>(a.g, first, a.queries, a.dv);
-            if (with_out) out.template fetch<BLOCK>(a.out, first, a.queries, a.dv);
+            fetch_rows<BLOCK, ROWS, D>(q, a.q, first, a.queries, a.d);
+            fetch_rows<BLOCK, ROWS, DV>(g, a.g, first, a.queries, a.dv);
+            if (with_out) fetch_rows<BLOCK, ROWS, DV>(out, a.out, first, a.queries, a.dv);
             if (threadIdx.x >= ROWS) return;
             int query = smaller<int>(first + threadIdx.x, a.queries - 1);
             copy_async<4, true>(lse + threadIdx.x, a.lse.at + query, 4);
@@ -119,9 +112,10 @@ struct Attention {
 #pragma unroll
             for (int start = 0; start < DV; start += 4 * LANES) {
                 int column = start + threadIdx.x % LANES * 4;
-                auto x = *(Pack<u16, 4>*)g.at(row, column), y = *(Pack<u16, 4>*)out.at(row, column);
+                if (DV % (4 * LANES) && column >= DV) break;
+                auto x = *(Pack<Element, 4>*)g.at(row, column), y = *(Pack<Element, 4>*)out.at(row, column);
 #pragma unroll
-                for (int i = 0; i < 4; i++) total[0] += widen(x.at[i]) * widen(y.at[i]);
+                for (int i = 0; i < 4; i++) total[0] += Cores::widen(x.at[i]) * Cores::widen(y.at[i]);
             }
             within_warp(total, 1, LANES, [](float x, float y) { return x + y; });
             if (threadIdx.x % LANES == 0) mean[row] = total[0];
@@ -148,8 +142,8 @@ struct Attention {
 
     INLINE void forward(u32 block) {
         int first = locate(block, queries, true);
-        auto& own = *(Tile<OWN, D>*)scratch;
-        own.template fetch<BLOCK>(q, first, queries, d);
+        auto& own = *(Rows<OWN, D>*)scratch;
+        fetch_rows<BLOCK, OWN, D>(own, q, first, queries, d);
         float sums[DV / 8][4] = {}, top[2] = {NEVER, NEVER}, mass[2] = {};
         stream((Keys<TILE>*)(&own + 1), 0, keys_seen(first), [&](Keys<TILE>& other, int at) {
             Scores s;
@@ -171,8 +165,8 @@ struct Attention {
 #pragma unroll
                 for (int n = 0; n < DV / 4; n++) sums[n / 2][2 * r + n % 2] *= fade;
             }
-            Rounded weights(s);
-            Cores::mix(sums, weights.at, other.v);
+            Weights weights(s);
+            Cores::mix(sums, weights, other.v);
             Cores::await(sums);
         });
         within_warp(mass, 1, 4, [](float x, float y) { return x + y; });
@@ -211,8 +205,8 @@ struct Attention {
             if (at == 0) own.find_means();
             Scores s, slopes;
             derive<false>(s, slopes, own, other, first, at);
-            Rounded rounded(slopes);
-            Cores::mix(sums, rounded.at, other.k);
+            Weights rounded(slopes);
+            Cores::mix(sums, rounded, other.k);
             Cores::await(sums);
         });
         store<D>(to_q, sums, first, queries, d, scale, scale);
@@ -230,9 +224,9 @@ struct Attention {
             if constexpr (!in_turn) other.find_means();
             Scores s, slopes;
             derive<true>(s, slopes, other, own, first, at);
-            Rounded weights(s), rounded(slopes);
-            Cores::mix(v_sums, weights.at, other.g);
-            Cores::mix(k_sums, rounded.at, other.q);
+            Weights weights(s), rounded(slopes);
+            Cores::mix(v_sums, weights, other.g);
+            Cores::mix(k_sums, rounded, other.q);
             Cores::await(v_sums), Cores::await(k_sums);
         });
         store<D>(to_k, k_sums, first, keys, d, scale, scale);

@@ -14,7 +14,7 @@ _RESIDENT = {"forward": 4, "queries": 4, "keys": 3, "gradients": 3}
 
 
 class Attention(NamedTuple):
-    """Half-precision attention. Rows are whole, aligned 16-byte vectors, and a mask is bool."""
+    """Attention in half precision or float32. Rows are whole, aligned 16-byte vectors, and a mask is bool."""
 
     part: Literal["forward", "gradients", "queries", "keys"]
     """The gradients are one launch, or for less work in all, those of the queries and then of the keys."""
@@ -35,15 +35,16 @@ def generate(work: Attention, target: Target, generic: bool) -> Routine:
     names = [name for name, _ in work.arrays]
     kinds = {"lse": dtypes.float32, "mean": dtypes.float32, "mask": dtypes.bool}
     code = Code([kinds.get(name, work.dtype) for name in names], generic, dtypes.int32)
-    groups, in_turn = target.arch == hopper.ARCH and min(work.sizes) > 32, work.part in ("queries", "keys")
+    floats, in_turn = work.dtype is dtypes.float32, work.part in ("queries", "keys")
+    groups = target.arch == hopper.ARCH and min(work.sizes) > 32 and not floats
     d, dv = (power_of_two(size) if groups else ceil_div(size, 16) * 16 for size in work.sizes)
-    tile = 64 if groups or max(d, dv) <= 64 else 32
+    tile = (64 if groups or max(d, dv) <= 64 else 32) // (1 + floats)
     heads = work.batch * work.heads
 
     flags = map(int, (work.causal, "mask" in names, in_turn))
     cores = f"{'ByGroups' if groups else 'ByWarps'}<{int(work.dtype is dtypes.bfloat16)}>"
-    options = d, dv, tile, *flags, cores, f"pair_to_{work.dtype}", f"from_{work.dtype}"
-    cached = _CACHED_BYTES // (2 * sum(work.sizes) * max(work.queries, work.keys))
+    options = d, dv, tile, *flags, "InFloats" if floats else cores
+    cached = _CACHED_BYTES // (work.dtype.itemsize * sum(work.sizes) * max(work.queries, work.keys))
     together = largest_divisor(heads, cached)
     sizes = map(code.number, (work.heads, together, work.queries, work.keys, *work.sizes))
     scale = code.number(work.scale, dtypes.float32)
@@ -53,11 +54,12 @@ def generate(work: Attention, target: Target, generic: bool) -> Routine:
         code.add(f"work.{name} = {{a.p{i}, {numbers}}};")
 
     # The bytes of shared memory for one row of a query or key, and of a value.
-    query, value = 2 * power_of_two(d), 2 * power_of_two(dv)
+    query, value = (4 * (size + 4) if floats else 2 * power_of_two(size) for size in (d, dv))
     query_blocks, key_blocks = (heads * ceil_div(n, _OWN) for n in (work.queries, work.keys))
-    streamed_keys = 2 * tile * (query + value)
-    for_queries = _OWN * (query + 2 * value + 16) + streamed_keys
-    for_keys = _OWN * (query + value) + 2 * (tile * (query + value * (2 - in_turn)) + 1024)
+    streamed_keys = 2 * _aligned(tile * (query + value))
+    for_queries = _aligned(_OWN * (query + 2 * value + 8)) + streamed_keys
+    streamed_queries = 2 * _aligned(tile * (query + value + 8) + (1 if in_turn else tile) * value)
+    for_keys = _aligned(_OWN * (query + value)) + streamed_queries
     if work.part == "gradients":
         first = code.count(key_blocks)
         call = f"if (block < {first}) work.key_gradients(block); else work.query_gradient(block - {first});"
@@ -72,3 +74,7 @@ def generate(work: Attention, target: Target, generic: bool) -> Routine:
     headers = "mma.cuh", "staged.cuh", "wgmma.cuh", "attention_tiles.cuh", "attention.cuh"
     routine = code.finish("attention", blocks, _THREADS, shared, *headers)
     return routine._replace(resident=_RESIDENT[work.part] if groups and d + dv <= 128 else 0)
+
+
+def _aligned(size: int) -> int:
+    return ceil_div(size, 1024) * 1024

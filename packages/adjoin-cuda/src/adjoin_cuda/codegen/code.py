@@ -21,6 +21,11 @@ class Target(NamedTuple):
     """The compute capability, as in 90."""
     processors: int
 
+    @property
+    def splits_floats(self) -> bool:
+        """Only on the cards made for data centres are three TF32 products quicker than one in float32."""
+        return self.arch in (80, 90, 100)
+
 
 class TensorMap(NamedTuple):
     """Lines of half-precision elements in a buffer, from which the copy engine takes square boxes."""

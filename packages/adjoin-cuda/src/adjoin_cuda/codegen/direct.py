@@ -27,9 +27,14 @@ class Direct:
     def tiling(self, generic: bool) -> Tiling:
         """Large tiles read the least, but there must be some for every processor."""
         shape, processors = self._shape, self._target.processors
-        if generic:
-            return Tiling((16, 16), (1, 1, 8), 2)
         sizes = [(32, 16), (16, 16)] if self._plain else [(32, 32), (16, 32), (16, 16)]
+        if generic:
+            large = Tiling(sizes[0], (2, 2, 1), 1)
+            if shape.fills(large.tile) and shape.tiles(large.tile) >= 4 * processors:
+                return large
+            # A short inner axis would leave all warps but one without work.
+            is_short = shape.inner <= 2 * self._chunk and shape.tiles((16, 16)) >= 16 * processors
+            return Tiling((16, 16), (1, 1, 1 if is_short else 8), 2)
         tile = next((t for t in sizes if shape.fills(t) and shape.tiles(t) >= 0.9 * processors), (16, 8))
         chunks, tiles = ceil_div(shape.inner, self._chunk), shape.tiles(tile)
         deep = min(8, power_of_two(chunks), power_of_two(8 * processors // tiles + 1) // 2 or 1)

@@ -119,7 +119,9 @@ class Point:
     def _evaluate(self, node: Expr) -> list[str]:
         dtype, count = self.dtype(node), self.width if self._varies(node) else 1
         if node.op == "const":
-            return [self.code.number(node.attr, dtype)]
+            # Those of hashes never change, and as literals they halve the work of a random number.
+            is_fixed = dtype in (dtypes.uint32, dtypes.uint64)
+            return [(scalars.literal if is_fixed else self.code.number)(node.attr, dtype)]
         if node.op == "axis":
             return [self.code.let(dtype, f"{self.positions[node.attr]} + {i}") for i in range(count)]
         args = [self._home(arg).known[arg] for arg in node.args]

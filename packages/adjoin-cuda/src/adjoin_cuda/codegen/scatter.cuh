@@ -32,8 +32,33 @@ INLINE void apply_rows(Pack<T, V>* target, const i64* index, const Pack<T, V>* s
     }
 }
 
+// For narrow rows: each lane takes an entry of the queue. Of those with one row, the last writes.
+template <class T, bool accumulate>
+INLINE void apply_by_lanes(T* target, const i64* index, const T* source, i64 width, const i64* queue,
+                           int queued) {
+    int lane = threadIdx.x % 32;
+    for (int start = 0; start < queued; start += 32) {
+        i64 i = queue[smaller(start + lane, queued - 1)], row = index[i];
+        u32 peers = __match_any_sync(~0u, row) & ~0u >> larger(start + 32 - queued, 0);
+        for (int column = 0; column < width; column++) {
+            T value = source[i * width + column];
+            if constexpr (accumulate) {
+                T term = value;
+                value = target[row * width + column];
+                for (u32 rest = peers; __any_sync(~0u, rest); rest &= rest - 1) {
+                    T next = __shfl_sync(~0u, term, __ffs(rest) - 1);
+                    if (rest) value += next;
+                }
+                __syncwarp();
+            }
+            if (peers >> lane == 1) target[row * width + column] = value;
+        }
+        __syncwarp();
+    }
+}
+
 // `width` counts packs of V elements.
-template <class T, int V, bool accumulate>
+template <class T, int V, bool accumulate, bool narrow>
 INLINE void scatter(void* target, const i64* index, const void* source, i64 warp, i64 batch, i64 rows,
                     i64 count, i64 width, u32 owners) {
     u32 lane = threadIdx.x % 32;
@@ -59,7 +84,10 @@ INLINE void scatter(void* target, const i64* index, const void* source, i64 warp
         }
         if (queued > QUEUE - 32 * SCAN || start + 32 * SCAN >= count) {
             __syncwarp();
-            if (column < width)
+            if constexpr (narrow)
+                apply_by_lanes<T, accumulate>((T*)target + b * rows * width, index,
+                                              (const T*)source + b * count * width, width, queue, queued);
+            else if (column < width)
                 apply_rows<T, V, accumulate>((Pack<T, V>*)target + b * rows * width + column, index,
                                              (const Pack<T, V>*)source + b * count * width + column, width,
                                              queue, queued);

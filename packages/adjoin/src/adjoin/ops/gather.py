@@ -47,6 +47,8 @@ def _(g: Tensor, out: Tensor, x: Tensor, *indices: Tensor, batch: int = 0) -> Te
 
 @Primitive
 def _scatter(build: Builder, target: Value, index: Value, source: Value, *, accumulate: bool) -> Value:
+    if claimed := build.claim("scatter", [target, index, source], [target.spec], {"accumulate": accumulate}):
+        return claimed[0]
     is_long = accumulate and target.spec.dtype is dtypes.float32 and index.spec.shape[1] > _SHORT_SUM
     if not (is_long and dtypes.float64 in build.device.backend.dtypes):
         return build.scatter(target, index, source, accumulate)

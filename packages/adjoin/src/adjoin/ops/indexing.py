@@ -64,12 +64,14 @@ _selections: BoundedCache[Selection] = BoundedCache(4096)
 """For keys of plain integers, slices and index tensors: parsing takes longer than most selections."""
 
 
-_FAR_MASKS = range(2**17, 2**28)
-"""The sizes of mask that a device with memory of its own searches itself. That takes 12 bytes an element."""
+def is_searched_on_device(x: Tensor) -> bool:
+    """Whether `x` is too long to send to the host for a search, yet short enough for the scratch memory."""
+    sharing = x.device.backend.sharing
+    return bool(sharing and sharing.device != HOST and 2**17 <= x.size < 2**28 and modes.tracer is None)
 
 
 @Composite
-def _places_and_count(mask: Tensor) -> tuple[Tensor, Tensor]:
+def places_and_count(mask: Tensor) -> tuple[Tensor, Tensor]:
     """The places come first in a tensor of the mask's size, so that one program serves any count."""
     passed = aj.cumulative_sum(mask.reshape(-1).astype(dtypes.int32), dtype=dtypes.int32)
     numbers = aj.arange(mask.size, dtype=dtypes.int32, device=mask.device)
@@ -77,9 +79,8 @@ def _places_and_count(mask: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _flat_places(mask: Tensor) -> Tensor:
-    sharing = mask.device.backend.sharing
-    if sharing and sharing.device != HOST and mask.size in _FAR_MASKS and modes.tracer is None:
-        places, count = _places_and_count.apply([mask], {})
+    if is_searched_on_device(mask):
+        places, count = places_and_count.apply([mask], {})
         return duplicate(places[: count.item()])
     # NumPy searches a flat array several times as fast as one with axes.
     return asarray(np.flatnonzero(mask.numpy()), device=mask.device)

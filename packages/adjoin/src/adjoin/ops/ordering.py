@@ -71,7 +71,7 @@ def _sorted_places(x: Tensor, *, descending: bool, count: int) -> Tensor:
     # In their own order, so that ties keep theirs.
     chosen = sort(_sorted_places(leaders, descending=descending, count=k))
     candidates = gather(blocks, chosen, batch=rank).reshape(*outer, k * _SIEVE_BLOCK)
-    found = _network(candidates, descending, k)
+    found = _sorted_places(candidates, descending=descending, count=k)
     return gather(chosen, found // _SIEVE_BLOCK, batch=rank) * _SIEVE_BLOCK + found % _SIEVE_BLOCK
 
 

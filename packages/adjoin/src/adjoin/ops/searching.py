@@ -11,12 +11,14 @@ from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Axes, Tensor, require_tensors
 from adjoin.ops.creation import as_operands, zeros_like
 from adjoin.ops.elementwise import isnan, to_dtype, where
-from adjoin.ops.gather import gather, take
+from adjoin.ops.gather import gather, scatter, take
 from adjoin.ops.host import asarray
-from adjoin.ops.indexing import true_places
+from adjoin.ops.indexing import is_searched_on_device, places_and_count, true_places
+from adjoin.ops.joining import pad
 from adjoin.ops.kernel import builtin
-from adjoin.ops.ordering import sort
+from adjoin.ops.ordering import argsort, cumulative_sum, diff, sort
 from adjoin.ops.shapes import as_axes
+from adjoin.ops.views import duplicate
 
 _COMPARED_DIRECTLY = 256
 """Up to this many candidates, comparing with each is quicker than sorting them."""
@@ -105,9 +107,30 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
+@Composite
+def _distinct(x: Tensor, *, wanted: tuple[str, ...]) -> list[Tensor]:
+    """The number of values, and then "index" and what is `wanted`, each with as many elements as `x`."""
+    order = argsort(flat := x.reshape(-1))
+    ordered = gather(flat, order)
+    is_new = pad(ordered[1:] != ordered[:-1], [(1, 0)], constant_values=True)
+    starts, count = places_and_count.apply([is_new], {})
+    ranks = cumulative_sum(is_new) - 1
+    found = {
+        "index": gather(order, starts),
+        "inverse": scatter(zeros_like(order), ranks, [order], 0, accumulate=False).reshape(x.shape),
+        "counts": diff(pad(starts, [(0, 1)], constant_values=x.size)),
+    }
+    return [count, *(found[name] for name in ("index", *wanted))]
+
+
 def _unique(op: str, x: Tensor, *wanted: str) -> list[Tensor]:
     """The values, then those of "index", "inverse" and "counts" that are `wanted`."""
     require_tensors(op, x)
+    if is_searched_on_device(x):
+        count, *found = _distinct.apply([x.detach()], {"wanted": wanted})
+        size, names = count.item(), ("index", *wanted)
+        found = [each if name == "inverse" else duplicate(each[:size]) for name, each in zip(names, found)]
+        return [take(x, found[0]), *found[1:]]
     data = x.numpy().ravel()
     options: dict[str, Any] = {f"return_{name}": True for name in ("index", *wanted)}
     _, first, *rest = np.unique(data.astype(x.dtype.wide.numpy, copy=False), equal_nan=False, **options)

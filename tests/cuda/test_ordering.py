@@ -1,0 +1,121 @@
+"""Sorts, scans and long scatters on the card, at lengths on either side of each tile and part."""
+
+import numpy as np
+import pytest
+
+import adjoin as aj
+from adjoin.backend import dtypes
+
+both_modes = pytest.mark.parametrize(
+    "run", [lambda function: function, aj.compile], ids=["eager", "compiled"]
+)
+
+
+def keys(dtype, shape):
+    """Any bits at all, with many repeats, and for floats both zeros and both infinities."""
+    rng = np.random.default_rng(0)
+    if dtype is aj.bool:
+        return rng.random(shape) < 0.5
+    values = rng.integers(0, 256, (shape[-1] + 6) * dtype.itemsize, np.uint8).view(dtype.numpy)
+    values[:6] = (
+        [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan] if dtype.is_float else [0, 1, 2, 3, *dtype.limits]
+    )
+    return rng.choice(values, shape)
+
+
+def order_of(x, descending):
+    with np.errstate(invalid="ignore"):
+        ranks = np.unique(x.astype(dtypes.from_numpy(x.dtype).wide.numpy), return_inverse=True)[1]
+    return np.argsort((-ranks if descending else ranks).reshape(x.shape), kind="stable")
+
+
+@pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
+@pytest.mark.parametrize("descending", [False, True])
+def test_sorting_each_dtype(card, dtype, descending):
+    x = keys(dtype, (3, 700))
+    found = aj.argsort(aj.asarray(x, device=card), descending=descending)
+    np.testing.assert_array_equal(found.numpy(), order_of(x, descending))
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", [aj.float32, aj.int64], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "length", "count"),
+    [
+        (300, 1, 1),
+        (131, 5, 3),
+        (70, 10, 10),
+        (5, 289, 40),
+        (2, 4608, 4608),
+        (3, 4609, 4609),
+        (2, 23_041, 5000),
+        (2, 23_041, 30),
+        (1, 80_000, 80_000),
+    ],
+)
+def test_sorting_each_length(card, run, dtype, rows, length, count):
+    x = keys(dtype, (rows, length))
+    x[0] = np.sort(x[0]) if rows > 1 else x[0]  # so that whole runs pass each other
+    found = run(lambda x: aj.topk(x, count).indices)(aj.asarray(x, device=card))
+    np.testing.assert_array_equal(found.numpy(), order_of(x, True)[:, :count])
+
+
+@both_modes
+@pytest.mark.parametrize("shape", [(37, 17), (5, 512), (3, 2048), (3, 2049), (200, 2500), (1, 70_001)])
+def test_scans(card, run, shape):
+    rng = np.random.default_rng(0)
+    whole, terms = rng.integers(-(2**62), 2**62, shape), rng.random(shape, np.float32)
+    sums = run(lambda x: aj.cumulative_sum(x, axis=1))
+    np.testing.assert_array_equal(sums(aj.asarray(whole, device=card)).numpy(), whole.cumsum(1))
+    np.testing.assert_allclose(sums(aj.asarray(terms, device=card)).numpy(), terms.cumsum(1, float), 1e-6)
+
+    def products_and_gradient(x):
+        y = aj.cumulative_prod(x, axis=1)
+        return y.detach(), y.sum().backward()[x]
+
+    factors = rng.uniform(0.99, 1.01, shape)
+    products, gradient = run(products_and_gradient)(aj.asarray(factors, device=card, requires_grad=True))
+    expected = factors.cumprod(1)
+    np.testing.assert_allclose(products.numpy(), expected, 1e-11)
+    np.testing.assert_allclose(gradient.numpy(), expected[:, ::-1].cumsum(1)[:, ::-1] / factors, 1e-11)
+
+
+def test_a_long_running_sum_stays_accurate(card):
+    found = aj.cumulative_sum(aj.full(2**21, 0.3, device=card)).numpy()
+    np.testing.assert_allclose(found, np.arange(1, 2**21 + 1) * float(np.float32(0.3)), 1e-6)
+
+
+@both_modes
+@pytest.mark.parametrize("dtype", [aj.float32, aj.int8], ids=str)
+@pytest.mark.parametrize(
+    ("batch", "rows", "count", "width"),
+    [(9, 40, 333, 1), (1, 7, 1000, 3), (1, 3000, 20_001, 1), (2, 50, 16_385, 6), (1, 900, 17_000, 16)],
+)
+def test_scatters_with_rows_that_are_picked_never_and_very_often(card, run, dtype, batch, rows, count, width):
+    rng = np.random.default_rng(0)
+    index = (rng.zipf(1.5, (batch, count)) % rows).astype(np.int64)
+    target, source = (rng.integers(-9, 9, (batch, n, width)).astype(dtype.numpy) for n in (rows, count))
+    lines = np.arange(batch)[:, None]
+
+    def scattered(target, index, source):
+        written = target.copy()
+        written[aj.asarray(lines, device=card), index] = source
+        return aj.scatter_add(
+            target, aj.broadcast_to(index[..., None], source.shape), source, axis=1
+        ), written
+
+    added, written = run(scattered)(*(aj.asarray(x, device=card) for x in (target, index, source)))
+    expected = target.copy()
+    np.add.at(expected, (lines, index), source)
+    np.testing.assert_array_equal(added.numpy(), expected)
+    expected = target.copy()
+    expected[lines, index] = source
+    np.testing.assert_array_equal(written.numpy(), expected)
+
+
+@pytest.mark.parametrize("op", ["unique_all", "unique_counts", "unique_inverse"])
+def test_unique_values_of_a_tensor_too_long_for_the_host(card, op):
+    x = np.random.default_rng(0).choice(keys(aj.float32, (3000,)), (2, 2**16 + 1))
+    found, expected = (getattr(aj, op)(aj.asarray(x, device=device)) for device in (card, "cpu"))
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
