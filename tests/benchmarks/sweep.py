@@ -26,6 +26,8 @@ import adjoin as aj
 LIMITS = {"tiny": 3, "medium": 3, "large": 1.5}
 """The ratios past which a case counts as slow."""
 MODES = "eager", "compiled"
+PATIENCE = 600
+"""The seconds for which a process waits for the others."""
 ROW = "{:<42}{:<8}{:<10}{:>12}{:>10}{:>10}"
 
 
@@ -50,39 +52,53 @@ def check(name, job):
             torch.testing.assert_close(got, theirs, rtol=0, atol=tolerance, equal_nan=True)
 
 
-def measure(job, args, turn):
-    """Microseconds for each mode. Only the process that holds the lock `turn` times anything."""
+def ready_calls(args, size, name):
+    """For each pass of one case, each mode's call and the way to wait for it, checked and compiled."""
     ours, theirs = aj.device(args.device).synchronize, torch.get_device_module(args.device).synchronize
-    calls = {"torch": (job.theirs, theirs), "eager": (job.ours, ours), "compiled": (job.compiled, ours)}
-    calls = {mode: call for mode, call in calls.items() if call[0] and mode in ("torch", *args.modes)}
+    with tempfile.TemporaryDirectory() as folder:
+        for direction, job in catalogue(SIZES[args.device][size], args.device, folder)[name]():
+            job = job if "compiled" in args.modes else job._replace(compiled=None)
+            if job.comparable:
+                check(name, job)
+            calls = {
+                "torch": (job.theirs, theirs),
+                "eager": (job.ours, ours),
+                "compiled": (job.compiled, ours),
+            }
+            calls = {mode: call for mode, call in calls.items() if call[0] and mode in ("torch", *args.modes)}
+            for call, synchronize in calls.values():
+                call(), call(), synchronize()
+            yield direction, calls
+
+
+def measure(calls, args):
+    """Microseconds for each mode."""
     times = {mode: [] for mode in calls}
-    for call, synchronize in calls.values():
-        call(), call(), synchronize()
-    with turn:
-        for mode in [*calls] * args.rounds:
-            if args.device == "cpu":  # until the other library's threads have stopped spinning
-                time.sleep(min(1.2e-3 * args.budget, 0.012))
-            times[mode].append(best_seconds(*calls[mode], args.budget / 1e3))
+    for mode in [*calls] * args.rounds:
+        if args.device == "cpu":  # until the other library's threads have stopped spinning
+            time.sleep(min(1.2e-3 * args.budget, 0.012))
+        times[mode].append(best_seconds(*calls[mode], args.budget / 1e3))
     return {mode: round(1e6 * min(times[mode]), 2) for mode in calls}
 
 
-def results_of(args, turn, case):
-    """A result for each pass of one case, or None if it fails."""
-    (size, name), results = case, []
+def results_of(args, barrier, turn, case):
+    """The results of one case, and whether it failed. Processes prepare together, and are timed in turn."""
     torch.backends.cudnn.allow_tf32 = False
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            for direction, job in catalogue(SIZES[args.device][size], args.device, folder)[name]():
-                job = job if "compiled" in args.modes else job._replace(compiled=None)
-                if job.comparable:
-                    check(name, job)
-                results.append({"name": name, "size": size, "pass": direction} | measure(job, args, turn))
-    except Exception:  # the other measurements are still worth having
-        print(f"{traceback.format_exc()}{name} failed at the size {size}", file=sys.stderr)
-        return None
+    passes, results, failed = ready_calls(args, *case), [], False
+    for _ in "forward", "backward":
+        try:
+            direction, calls = next(passes, (None, None))
+        except Exception:  # the other measurements are still worth having
+            print(f"{traceback.format_exc()}{case} failed", file=sys.stderr)
+            calls, failed = None, True
+        barrier.wait(PATIENCE)
+        if calls:
+            with turn:
+                results.append({"name": case[1], "size": case[0], "pass": direction} | measure(calls, args))
+        barrier.wait(PATIENCE)
     if args.device == "cuda" and torch.cuda.memory_reserved() > 2**31:  # the processes share the card
         torch.cuda.empty_cache()
-    return results
+    return results, failed
 
 
 def ratios(result):
@@ -129,11 +145,13 @@ def main():
         print(ROW.format("", "", "", "PyTorch, µs", *MODES))
     context = multiprocessing.get_context("spawn")
     with context.Manager() as manager, ProcessPoolExecutor(args.jobs, context) as pool:
-        for case, found in zip(cases, pool.map(functools.partial(results_of, args, manager.Lock()), cases)):
-            failed += [case] * (found is None)
-            for result in found or ():
-                results.append(result)
-                print(json.dumps(result) if args.json else line(result), flush=True)
+        for start in range(0, len(cases), args.jobs):
+            batch = cases[start : start + args.jobs]
+            run = functools.partial(results_of, args, manager.Barrier(len(batch)), manager.Lock())
+            for case, (found, has_failed) in zip(batch, pool.map(run, batch)):
+                results, failed = results + found, failed + [case] * has_failed
+                for result in found:
+                    print(json.dumps(result) if args.json else line(result), flush=True)
     if not args.json:
         print(summary(results))
     if failed:

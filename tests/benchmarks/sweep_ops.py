@@ -82,6 +82,9 @@ def variants(size):
     def near_one(*shape):
         return numbers(*shape, low=0.999, high=1.001)
 
+    def signs(*shape):
+        return Data(lambda rng, _: rng.choice([-1.0, 1.0], shape))
+
     binary = {
         "": sample(x, x),
         "transposed": sample(x, across),
@@ -99,7 +102,8 @@ def variants(size):
         "sum mean var std logsumexp max min argmax argmin vector_norm softmax log_softmax": lines(),
         "cumulative_sum normalize": lines(),
         "sort argsort": lines() | {"vector": sample(numbers(m * n // 8), axis=0)},
-        "prod cumulative_prod": lines(near_one),
+        "prod": lines(signs),  # PyTorch's product of millions of factors near 1 is off by 1%
+        "cumulative_prod": lines(near_one),
         "any all count_nonzero": lines(flags),
         "unique_all unique_counts unique_inverse unique_values": one(few_values),
         "max_pool2d avg_pool2d": images(3, 2, 1) | {"2 by 2": sample(pixels, 2)},

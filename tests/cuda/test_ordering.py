@@ -119,3 +119,10 @@ def test_unique_values_of_a_tensor_too_long_for_the_host(card, op):
     found, expected = (getattr(aj, op)(aj.asarray(x, device=device)) for device in (card, "cpu"))
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), strict=True)
+
+
+@pytest.mark.parametrize("share", [0, 0.001, 0.5, 1])
+def test_the_places_of_a_mask_too_long_for_the_host(card, share):
+    mask = np.random.default_rng(0).random((515, 257)) < share
+    for found, expected in zip(aj.nonzero(aj.asarray(mask, device=card).mT), mask.T.nonzero(), strict=True):
+        np.testing.assert_array_equal(found.numpy(), expected)

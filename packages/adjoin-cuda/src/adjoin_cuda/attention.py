@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from adjoin.backend import External, Operand, Ref, Strides, dtypes
 from adjoin_cuda.codegen import Attention, Target, hopper
-from adjoin_cuda.codegen.attention import LARGEST_HEAD
+from adjoin_cuda.codegen.attention import LARGEST_HEAD, OWN
+from adjoin_cuda.codegen.code import ceil_div
 from adjoin_cuda.cudnn import Array, Cudnn, Plan, can_address
 from adjoin_cuda.operands import MOST_BATCHES, dense, padded, span
 from adjoin_cuda.tasks import Recipe
@@ -23,8 +24,6 @@ _LARGE = 2**29
 """From this many multiplications in the scores on, throughput matters more than latency."""
 _CUDNN_TILE = 128
 _NARROW_HEAD = 32
-_FEWEST_QUERIES = 16
-"""In float32. With fewer, most of a block's products would be of padding."""
 _MOST_WORKSPACE = 1 << 30
 """cuDNN's repeatable gradient may store all the scores, and generated kernels store none."""
 
@@ -41,7 +40,7 @@ def claim(
     q, v, mask = named["q"], named["v"], named.get("mask")
     sizes, queries, keys = (q.shape[3], v.shape[3]), q.shape[2], v.shape[2]
     is_half = q.dtype.itemsize == 2
-    if not (is_half or (q.dtype is dtypes.float32 and target.splits_floats and queries >= _FEWEST_QUERIES)):
+    if not (is_half or (q.dtype is dtypes.float32 and _pays_in_float32(target, q, keys))):
         return None
     # An additive mask can dwarf the logarithm in `lse`, from which the gradient gets the weights back.
     if any(size % 8 for size in sizes) or (mask and mask.dtype is not dtypes.bool):
@@ -73,6 +72,13 @@ def claim(
     work = work._replace(arrays=(*members, ("mean", dense((batch, heads, queries, 1)))))
     recipe = Recipe([[(work._replace(part="queries"), refs)], [(work._replace(part="keys"), refs)]])
     return External(op, recipe, wanted, results, 4 * batch * heads * queries)
+
+
+def _pays_in_float32(target: Target, q: Operand, keys: int) -> bool:
+    """A block takes its queries past all the keys by itself, so few blocks leave most of the card idle."""
+    batch, heads, queries, _ = q.shape
+    fills = batch * heads * ceil_div(queries, OWN) >= target.processors
+    return target.splits_floats and queries >= OWN // 4 and (fills or keys <= OWN)
 
 
 def _wanted(operand: Operand) -> Strides | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from adjoin.backend import External, Operand, dtypes
+from adjoin.backend import DType, External, Operand, dtypes
 from adjoin_cuda.cudnn import Array, Cudnn, can_address
 from adjoin_cuda.operands import CHANNELS_LAST, dense, padded
 
@@ -13,6 +13,13 @@ OPS = {
     "conv2d_weight_grad": ("conv_wgrad", "loss", "image"),
 }
 """For each op, cuDNN's names for it and for its inputs."""
+
+
+def is_slow(op: str, dtype: DType, attrs: Mapping[str, Any]) -> bool:
+    """cuDNN has quick, repeatable engines for a strided input gradient only on its tensor cores, and short
+    strides. The others take up to 20 times as long as generated kernels, and a few over 1000 times."""
+    longest = 1 if dtype is dtypes.float32 and not attrs["tf32"] else 2
+    return bool(op == "conv2d_input_grad" and attrs["groups"] == 1 and max(attrs["stride"]) > longest)
 
 
 def claim(

@@ -39,7 +39,7 @@ class FastPaths:
         if not all(output.aligned for output in outputs):  # core suggests a place inside a larger array
             return None
         if op in ordering.OPS:
-            return ordering.claim(self._target, op, inputs, outputs[0], attrs)
+            return ordering.claim(self._target, op, inputs, outputs, attrs)
         tensor_cores = self._target.arch >= 80  # of the kind that generated kernels use
         if op in attention.OPS:
             return (
@@ -55,6 +55,8 @@ class FastPaths:
         if op in convolution.OPS:
             if tensor_cores and few_channels.applies(op, inputs, outputs, attrs):
                 return few_channels.claim(self._target, op, inputs, outputs, attrs)
+            if tensor_cores and convolution.is_slow(op, dtype, attrs):
+                return None
             if dtype is dtypes.float64 or not self.cudnn:  # through its frontend, cuDNN gets float64 wrong
                 return None
             return convolution.claim(self.cudnn, op, inputs, outputs, attrs)

@@ -13,12 +13,12 @@ from adjoin_cuda.codegen.sort import Sort
 from adjoin_cuda.operands import dense
 from adjoin_cuda.tasks import Part, Recipe
 
-OPS = frozenset({"sorted_places", "scatter", *scan.OPS})
+OPS = frozenset({"sorted_places", "scatter", "places_and_count", *scan.OPS})
 _FEW = 128
 """To find one in so many of a long row, the definition first drops most of the others."""
 _SHORT_SCAN, _UNCUT_SCAN, _LONGEST_PART = 16, 4 * STRETCH, 32 * STRETCH
 _MANY_INDICES = 2**14
-"""Up to here it is quicker for each owner of rows to read all the indices than to sort them."""
+"""Up to here, or half as many where rows repeat, it is quicker for each warp to read all than to sort."""
 
 
 class _Workspace:
@@ -32,9 +32,10 @@ class _Workspace:
 
 
 def claim(
-    target: Target, op: str, inputs: Sequence[Operand], result: Operand, attrs: Mapping[str, Any]
+    target: Target, op: str, inputs: Sequence[Operand], outputs: Sequence[Operand], attrs: Mapping[str, Any]
 ) -> External | None:
-    refs, space = [Ref(slot, 0) for slot in range(len(inputs) + 1)], _Workspace(len(inputs) + 1)
+    refs = [Ref(slot, 0) for slot in range(len(inputs) + len(outputs))]
+    space = _Workspace(len(refs))
     x = inputs[0]
     rows, length = math.prod(x.shape[:-1]), x.shape[-1]
     if op == "sorted_places":
@@ -47,16 +48,20 @@ def claim(
         scatter = Scatter(x.dtype, x.shape[0], x.shape[1], inputs[1].shape[1], length, attrs["accumulate"])
         # The result is a new array, so a few writes into a large one stay in place.
         is_sparse = not scatter.accumulate and scatter.rows > 16 * scatter.count
-        if is_sparse or scatter.count <= _MANY_INDICES or max(scatter.count, scatter.rows) > sort.LONGEST:
+        is_short = scatter.count <= _MANY_INDICES // (1 + (scatter.rows < scatter.count))
+        if is_sparse or is_short or max(scatter.count, scatter.rows) > sort.LONGEST:
             return None
         parts = _scattering(scatter, refs, space)
+    elif op == "places_and_count":
+        size = rows * length
+        parts = _scanning(target, Scan("running_sums", dtypes.int32, 1, size, size, marks=True), refs, space)
     else:
         is_across = any(0 < abs(stride) < abs(x.strides[-1]) for stride in x.strides)
         if length <= _SHORT_SCAN or is_across or x.dtype.itemsize < 4:
             return None
         parts = _scanning(target, Scan(op, x.dtype, rows, length, length), refs, space)
-    wanted = tuple(dense(each.shape) for each in inputs)
-    return External(op, Recipe([[part] for part in parts]), wanted, (dense(result.shape),), space.size)
+    wanted, results = (tuple(dense(each.shape) for each in side) for side in (inputs, outputs))
+    return External(op, Recipe([[part] for part in parts]), wanted, results, space.size)
 
 
 def _sorting(work: Sort, source: Ref, result: Ref, space: _Workspace) -> list[Part]:
@@ -83,9 +88,10 @@ def _scanning(target: Target, work: Scan, refs: Sequence[Ref], space: _Workspace
     work = work._replace(part=min(ceil_div(work.length, wanted * STRETCH) * STRETCH, _LONGEST_PART))
     if work.length <= _UNCUT_SCAN or work.parts == 1:
         return [(work._replace(part=work.length), tuple(refs))]
-    *totals, carries = (space.take(work.rows * work.parts * work.dtype.itemsize) for _ in refs)
+    count = scan.OPS[work.op]
+    *totals, carries = (space.take(work.rows * work.parts * work.dtype.itemsize) for _ in range(count + 1))
     return [
-        (work._replace(only_totals=True), (*refs[:-1], *totals)),
-        *_scanning(target, work._replace(length=work.parts), [*totals, carries], space),
+        (work._replace(only_totals=True), (*refs[:count], *totals)),
+        *_scanning(target, work._replace(length=work.parts, marks=False), [*totals, carries], space),
         (work, (*refs, carries)),
     ]

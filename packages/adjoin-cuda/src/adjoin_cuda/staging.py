@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from adjoin.backend import Access, Expr, External, Kernel, Program, Ref, Step, Store, dtypes
+from adjoin_cuda.tasks import Recipe
 
 _MOST_PATCHES = 4
 """Updating a node costs the host about as much as launching the graph."""
@@ -22,7 +23,7 @@ def stage(program: Program, fixed: Collection[int]) -> Program:
     staged = [
         slot
         for slot, steps in users.items()
-        if len(steps) > _MOST_PATCHES or any(isinstance(program.steps[i].work, External) for i in steps)
+        if len(steps) > _MOST_PATCHES or any(_is_opaque(program.steps[i]) for i in steps)
     ]
     stand_in = {slot: len(program.sizes) + i for i, slot in enumerate(staged)}
     read = [slot for slot in staged if not _overwrites(program.steps[users[slot][0]], slot)]
@@ -43,6 +44,10 @@ def stage(program: Program, fixed: Collection[int]) -> Program:
     return Program(
         tuple(steps), program.sizes + tuple(program.sizes[slot] for slot in staged), program.generic
     )
+
+
+def _is_opaque(step: Step) -> bool:
+    return isinstance(step.work, External) and not isinstance(step.work.call, Recipe)
 
 
 def _overwrites(step: Step, slot: int) -> bool:

@@ -8,7 +8,9 @@ from adjoin_cuda.codegen.code import Code, Routine, Target, ceil_div, largest_di
 
 LARGEST_HEAD = 128
 _CACHED_BYTES = 16 << 20
-_OWN, _THREADS = 64, 128
+OWN = 64
+"""The queries, or keys, of one block."""
+_THREADS = 128
 _RESIDENT = {"forward": 4, "queries": 4, "keys": 3, "gradients": 3}
 """The blocks on each processor of sm_90, for heads of 64. One multiplies while the others exponentiate."""
 
@@ -55,18 +57,18 @@ def generate(work: Attention, target: Target, generic: bool) -> Routine:
 
     # The bytes of shared memory for one row of a query or key, and of a value.
     query, value = (4 * (size + 4) if floats else 2 * power_of_two(size) for size in (d, dv))
-    query_blocks, key_blocks = (heads * ceil_div(n, _OWN) for n in (work.queries, work.keys))
+    query_blocks, key_blocks = (heads * ceil_div(n, OWN) for n in (work.queries, work.keys))
     streamed_keys = 2 * _aligned(tile * (query + value))
-    for_queries = _aligned(_OWN * (query + 2 * value + 8)) + streamed_keys
+    for_queries = _aligned(OWN * (query + 2 * value + 8)) + streamed_keys
     streamed_queries = 2 * _aligned(tile * (query + value + 8) + (1 if in_turn else tile) * value)
-    for_keys = _aligned(_OWN * (query + value)) + streamed_queries
+    for_keys = _aligned(OWN * (query + value)) + streamed_queries
     if work.part == "gradients":
         first = code.count(key_blocks)
         call = f"if (block < {first}) work.key_gradients(block); else work.query_gradient(block - {first});"
         blocks, shared = key_blocks + query_blocks, max(for_queries, for_keys)
     else:
         call, blocks, shared = {
-            "forward": ("work.forward(block);", query_blocks, _OWN * query + streamed_keys),
+            "forward": ("work.forward(block);", query_blocks, OWN * query + streamed_keys),
             "queries": ("work.query_gradient(block);", query_blocks, for_queries),
             "keys": ("work.key_gradients(block);", key_blocks, for_keys),
         }[work.part]

@@ -157,6 +157,8 @@ def split(reduction: Reduction, target: Target) -> int:
     blocks = ceil_div(reduction.results, results_per_block)
     if reduction.length <= longest or blocks >= 2 * target.processors:
         return 1
+    if reduction.contiguous and not reduction.product:  # so that a second sweep finds its part in the cache
+        return reduction.length // shortest
     return min(ceil_div(4 * target.processors, blocks), reduction.length // shortest)
 
 

@@ -34,12 +34,14 @@ INLINE void apply_rows(Pack<T, V>* target, const i64* index, const Pack<T, V>* s
 
 // For narrow rows: each lane takes an entry of the queue. Of those with one row, the last writes.
 template <class T, bool accumulate>
-INLINE void apply_by_lanes(T* target, const i64* index, const T* source, i64 width, const i64* queue,
-                           int queued) {
+INLINE void apply_by_lanes(T* target, const i64* index, const T* source, i64 rows, i64 width,
+                           const i64* queue, int queued) {
     int lane = threadIdx.x % 32;
     for (int start = 0; start < queued; start += 32) {
         i64 i = queue[smaller(start + lane, queued - 1)], row = index[i];
-        u32 peers = __match_any_sync(~0u, row) & ~0u >> larger(start + 32 - queued, 0);
+        u32 peers = ~0u >> larger(start + 32 - queued, 0);
+        for (i64 bit = 1; bit < rows; bit *= 2)  // `__match_any_sync` is slow on distinct values
+            peers &= __ballot_sync(~0u, row & bit) ^ (row & bit ? 0 : ~0u);
         for (int column = 0; column < width; column++) {
             T value = source[i * width + column];
             if constexpr (accumulate) {
@@ -86,7 +88,7 @@ INLINE void scatter(void* target, const i64* index, const void* source, i64 warp
             __syncwarp();
             if constexpr (narrow)
                 apply_by_lanes<T, accumulate>((T*)target + b * rows * width, index,
-                                              (const T*)source + b * count * width, width, queue, queued);
+                                              (const T*)source + b * count * width, rows, width, queue, queued);
             else if (column < width)
                 apply_rows<T, V, accumulate>((Pack<T, V>*)target + b * rows * width + column, index,
                                              (const Pack<T, V>*)source + b * count * width + column, width,

@@ -37,7 +37,10 @@ def generate(scatter: Scatter, target: Target, generic: bool) -> Routine:
     width = scatter.width // pack
     stretches = scatter.batch * ceil_div(width, 32)
     # Every owner reads all the indices, so there are only as many as the card runs at once.
-    owners = min(scatter.rows, scatter.count, ceil_div(2 * warps * target.processors, stretches))
+    owners = ceil_div(2 * warps * target.processors, stretches)
+    if is_narrow:  # with fewer targets in use at a time, those stay in the cache
+        owners = max(owners, min(warps, scatter.count // THREADS))
+    owners = min(scatter.rows, scatter.count, owners)
     sizes = ", ".join(map(code.number, (scatter.batch, scatter.rows, scatter.count, width, owners)))
     function = f"scatter<{ctype(dtype)}, {pack}, {int(scatter.accumulate)}, {int(is_narrow)}>"
     code.add(f"{function}(a.p0, a.p1, a.p2, i64(block) * {warps} + threadIdx.x / 32, {sizes});")

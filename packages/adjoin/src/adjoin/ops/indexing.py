@@ -72,7 +72,10 @@ def is_searched_on_device(x: Tensor) -> bool:
 
 @Composite
 def places_and_count(mask: Tensor) -> tuple[Tensor, Tensor]:
-    """The places come first in a tensor of the mask's size, so that one program serves any count."""
+    """The places come first in a tensor of the mask's size, so that one program serves any count.
+
+    The rest of it holds that size.
+    """
     passed = aj.cumulative_sum(mask.reshape(-1).astype(dtypes.int32), dtype=dtypes.int32)
     numbers = aj.arange(mask.size, dtype=dtypes.int32, device=mask.device)
     return aj.searchsorted(passed, numbers, side="right"), passed[-1]

@@ -18,6 +18,7 @@ from adjoin.ops.shapes import as_axes, replaced
 from adjoin.ops.views import broadcast_to, narrow
 
 AxisTuple = tuple[int, ...]
+_SHORT_PRODUCT = 2**14
 
 
 @Primitive
@@ -81,7 +82,11 @@ def sum_type(op: str, x: Tensor, dtype: DType | None) -> DType:
 @Composite
 def _sum(x: Tensor, *, kind: str, axes: AxisTuple, keepdims: bool, dtype: DType | None) -> Tensor:
     dtype = sum_type(kind, x, dtype)
-    return _dropped(to_dtype(reduce(to_dtype(x, dtype.wide), kind=kind, axes=axes), dtype), axes, keepdims)
+    # The roundings of factors near 1 lean one way: in float32, ten million of them can add up to 1%.
+    is_long = kind == "prod" and dtype.is_float and count(x, axes) > _SHORT_PRODUCT
+    wide = dtypes.float64 if is_long and dtypes.float64 in x.device.backend.dtypes else dtype.wide
+    result = reduce(to_dtype(to_dtype(x, dtype.wide), wide), kind=kind, axes=axes)
+    return _dropped(to_dtype(result, dtype), axes, keepdims)
 
 
 def sum(x: Tensor, /, axis: Axes = None, *, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
@@ -154,11 +159,11 @@ def std(x: Tensor, /, axis: Axes = None, *, correction: float = 0, keepdims: boo
     return _var(x, axes=_axes("std", x, axis), keepdims=keepdims, correction=correction, root=True)
 
 
-def _extreme(op: str, x: Tensor, axes: AxisTuple) -> Tensor:
+def _extreme(op: str, x: Tensor, axes: AxisTuple, split: bool = True) -> Tensor:
     if not count(x, axes):
         raise ValueError(f"{op}: shape {x.shape} has no elements along axes {axes} to choose from")
     x = to_dtype(x, dtypes.int32 if x.dtype is dtypes.bool else x.dtype.wide)
-    return reduce(x, kind="amax" if op.endswith("max") else "amin", axes=axes)
+    return reduce(x, kind="amax" if op.endswith("max") else "amin", axes=axes, split=split)
 
 
 @Composite
@@ -176,20 +181,30 @@ def min(x: Tensor, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     return _max(x, op="min", axes=_axes("min", x, axis), keepdims=keepdims)
 
 
-def first_place(x: Tensor, best: Tensor, axes: AxisTuple, dtype: DType) -> Tensor:
+def first_place(x: Tensor, best: Tensor, axes: AxisTuple, dtype: DType, split: bool = True) -> Tensor:
     """For definitions: where `x` is first `best` or NaN, counting through `axes` in order."""
     places = iota(size=count(x, axes), device=x.device).reshape(
         [n if a in axes else 1 for a, n in enumerate(x.shape)]
     )
-    return reduce(where((x == best) | isnan(x), to_dtype(places, dtype), places.size), kind="amin", axes=axes)
+    found = where((x == best) | isnan(x), to_dtype(places, dtype), places.size)
+    return reduce(found, kind="amin", axes=axes, split=split)
 
 
 @Composite
 def _argmax(x: Tensor, *, op: str, axes: AxisTuple, keepdims: bool) -> Tensor:
     narrow = dtypes.int32 if count(x, axes) < 2**31 else dtypes.int64
-    return _dropped(
-        to_dtype(first_place(x, _extreme(op, x, axes), axes, narrow), dtypes.int64), axes, keepdims
-    )
+    cut = choose_cut(x._current()._value.spec, axes) if x.size and len(axes) == 1 else None
+    if cut is None or x.shape[cut.axis] % cut.parts:
+        first = first_place(x, _extreme(op, x, axes), axes, narrow)
+        return _dropped(to_dtype(first, dtypes.int64), axes, keepdims)
+    # As in `moments`, each part is searched while it is at hand.
+    within, size = (cut.axis + 1,), x.shape[cut.axis] // cut.parts
+    pieces = x.reshape(replaced(x.shape, cut.axis, cut.parts, size))
+    bests = _extreme(op, pieces, within, split=False)
+    starts = size * iota(size=cut.parts, device=x.device).reshape(-1, *[1] * (x.ndim - cut.axis))
+    places = starts + first_place(pieces, bests, within, narrow, split=False)
+    found = where((bests == _extreme(op, bests, axes)) | isnan(bests), places, count(x, axes))
+    return _dropped(_dropped(reduce(found, kind="amin", axes=axes), within, False), axes, keepdims)
 
 
 def _one_or_all(op: str, x: Tensor, axis: int | None) -> AxisTuple:

@@ -1,5 +1,6 @@
 """Inputs on which other frameworks have gone wrong, each with its right value, eager and compiled."""
 
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -108,6 +109,21 @@ def test_attention_with_very_negative_scores(run: Function, queries: int, keys: 
 def test_long_sums_stay_accurate(run: Function, shape: tuple[int, int], axis: int) -> None:
     means = run(lambda x: x.mean(axis), aj.full(shape, 0.3))
     assert np.abs(means.numpy() - 0.3).max() < 1e-6
+
+
+def test_a_long_product_stays_accurate(run: Function) -> None:
+    needs(aj.float64)
+    factors = np.random.default_rng(0).uniform(0.999, 1.001, 2**20).astype(np.float32)
+    assert abs(run(aj.prod, aj.asarray(factors)).item() / factors.prod(dtype=float) - 1) < 1e-6
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2**19,), 0), ((3, 2**17), 1), ((2**16, 3), 0)])
+def test_the_first_extreme_of_a_long_line_is_found(run: Function, shape: tuple[int, ...], axis: int) -> None:
+    x = np.random.default_rng(0).integers(0, 20_000, shape).astype(np.float32)
+    for data in x, np.where(x == 7, np.nan, x):
+        for name in "argmax", "argmin":
+            found = run(functools.partial(getattr(aj, name), axis=axis), aj.asarray(data))
+            np.testing.assert_array_equal(found.numpy(), getattr(np, name)(data, axis))
 
 
 def test_a_row_that_is_picked_very_often_gets_an_accurate_gradient(run: Function) -> None:
