@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from adjoin.core import plugins
+
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [
@@ -20,6 +22,10 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
     script.write_text("\n".join(BLOCK.findall(page.read_text("utf-8"))), "utf-8")
     for package in re.findall(r"^import (adjoin_\w+)", script.read_text("utf-8"), re.MULTILINE):
         pytest.importorskip(package)
+    # A package may be on the path without the entry point that offers its device.
+    for name in re.findall(r'aj\.device\("(\w+)"', script.read_text("utf-8")):
+        if name in plugins.OURS and name not in plugins.installed():
+            pytest.skip(f"the plug-in for {name} is not installed")
     runpy.run_path(str(script))
 
 
