@@ -423,11 +423,72 @@ def test_a_full_disk_leaves_the_old_file(path, old_file, monkeypatch):
         aj.save(path, {"new": aj.ones(5)})
 
 
-def test_a_killed_save_leaves_the_old_file(path):
-    aj.save(path, {"old": aj.arange(3)})
+def killed_save(path):
     script = "import os, sys, adjoin; os.fsync = lambda _: os._exit(9); adjoin.save(sys.argv[1], 'new')"
     assert subprocess.run([sys.executable, "-c", script, path]).returncode == 9
+
+
+def test_a_killed_save_leaves_the_old_file(path):
+    aj.save(path, {"old": aj.arange(3)})
+    killed_save(path)
     assert aj.load(path)["old"].tolist() == [0, 1, 2]
+
+
+needs_locks = pytest.mark.skipif(os.name != "posix", reason="needs flock")
+
+
+@needs_locks
+def test_killed_saves_do_not_pile_up(tmp_path):
+    others = {tmp_path / name for name in (".notes.partial", "a.partial")}
+    for other in others:
+        other.write_text("the user's")
+    for step in range(3):
+        killed_save(tmp_path / f"step-{step}")
+        assert len(set(tmp_path.iterdir()) - others) == 1
+    aj.save(tmp_path / "last", 1)
+    assert set(tmp_path.iterdir()) == others | {tmp_path / "last"}
+
+
+@pytest.mark.parametrize("doubt", ["empty", "another machine", "no locks"])
+def test_a_draft_that_may_be_in_use_goes_only_when_old(doubt, path, monkeypatch):
+    def no_locks(file, writing):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    killed_save(path)
+    (draft,) = path.parent.iterdir()
+    if doubt == "empty":
+        draft.write_bytes(b"")
+    elif doubt == "another machine":
+        monkeypatch.setattr("platform.node", lambda: "another machine")
+    else:
+        monkeypatch.setattr("adjoin.files.writing._lock", no_locks)
+    aj.save(path, 1)
+    assert draft.exists()
+    os.utime(draft, (0, 0))
+    aj.save(path, 2)
+    assert list(path.parent.iterdir()) == [path]
+
+
+@needs_locks
+def test_a_save_that_is_under_way_is_left_alone_however_slow(path, monkeypatch):
+    def overtaken(draft, target):
+        monkeypatch.undo()
+        os.utime(draft, (0, 0))
+        aj.save(path, "quick")
+        assert aj.load(path) == "quick"
+        draft.replace(target)
+
+    monkeypatch.setattr(type(path), "replace", overtaken)
+    aj.save(path, "slow")
+    assert (aj.load(path), list(path.parent.iterdir())) == ("slow", [path])
+
+
+def test_a_large_folder_is_not_listed_at_every_save(path, monkeypatch):
+    listings = []
+    monkeypatch.setattr(os, "listdir", lambda folder: listings.append(folder) or ["other"] * 3000)
+    for step in range(8):
+        aj.save(path, step)
+    assert len(listings) == 2
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs POSIX links and modes")

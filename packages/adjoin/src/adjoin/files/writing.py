@@ -3,7 +3,13 @@
 import contextlib
 import json
 import os
+import platform
+import re
 import shutil
+import stat
+import sys
+import time
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -16,6 +22,14 @@ from adjoin.core.graph import TraceError
 from adjoin.core.modes import is_tracing
 from adjoin.core.tensor import Tensor
 from adjoin.files.structure import CHECKSUM_KEY, CODES, MAX_HEADER, METADATA, Array, Checksum, take_apart
+
+if sys.platform != "win32":
+    import fcntl
+
+_DRAFT = re.compile(r"\..+\.([0-9a-f]{8})-[0-9a-f]{12}\.partial", re.DOTALL)
+_ABANDONED_AFTER = 600
+"""Seconds without a write."""
+_sweeps_to_skip: dict[Path, int] = {}
 
 
 def save(path: str | os.PathLike[str], nest: Any) -> None:
@@ -75,17 +89,59 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
         raise FileNotFoundError(f"save: cannot write {path}: there is no folder {target.parent}")
     if target.exists() and not target.is_file():
         raise FileExistsError(f"save: cannot write {path}: it is a folder or a device, not a file")
-    draft = target.with_name(f".{target.name:.40}.{os.urandom(6).hex()}.partial")
+    machine = f"{zlib.crc32(os.fsencode(platform.node())):08x}"
+    draft = target.with_name(f".{target.name:.40}.{machine}-{os.urandom(6).hex()}.partial")
+    with contextlib.suppress(OSError):
+        _sweep(target.parent, machine)
     try:
         with draft.open("xb") as file:
+            with contextlib.suppress(OSError):  # not every file system has locks
+                _lock(file, writing=True)
             if target.exists():
                 shutil.copymode(target, draft)
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(target)
+            if sys.platform == "win32":  # it renames no open file; elsewhere the lock must last
+                file.close()
+            draft.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None  # not the draft's name
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def _lock(file: BinaryIO, writing: bool) -> None:
+    """A lock that ends with the process. One that only looks raises BlockingIOError if a writer has it."""
+    if sys.platform == "win32":
+        raise OSError("no locks")
+    fcntl.flock(file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def _sweep(folder: Path, machine: str) -> None:
+    """Deletes the drafts of saves that were killed, under whatever name."""
+    if skips := _sweeps_to_skip.pop(folder, 0):
+        _sweeps_to_skip[folder] = skips - 1
+        return
+    names = os.listdir(folder)
+    if len(names) >= 1000:  # or filling a folder with files would take quadratic time
+        _sweeps_to_skip[folder] = len(names) // 1000
+    for match in filter(None, map(_DRAFT.fullmatch, names)):
+        with contextlib.suppress(OSError):
+            if _is_abandoned(draft := folder / match[0], is_local=match[1] == machine):
+                draft.unlink()
+
+
+def _is_abandoned(draft: Path, is_local: bool) -> bool:
+    """A free lock proves it, but not for an empty draft or another machine's: its lock may not show."""
+    status = draft.lstat()
+    is_old = time.time() - status.st_mtime > _ABANDONED_AFTER
+    if not stat.S_ISREG(status.st_mode) or not (is_old or (is_local and status.st_size)):
+        return False
+    with draft.open("rb") as file:
+        try:
+            _lock(file, writing=False)
+        except OSError as error:
+            return is_old and not isinstance(error, BlockingIOError)
+    return True
