@@ -11,6 +11,7 @@ import dataclasses
 import enum
 import functools
 import gc
+import inspect
 import io
 import itertools
 import logging
@@ -886,3 +887,129 @@ def test_the_default_device_from_the_environment(monkeypatch, device, device_nam
     assert creating().device is other(x).device is device
     monkeypatch.setenv("ADJOIN_DEVICE", "meta")
     assert (creating().device.name, other(x).device, other.traces) == ("meta", device, 1)
+
+
+def template(*path):
+    """No constant of the code spells it out."""
+    return "{" + ".".join(("0", *path)) + "}"
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda holder: template("inner", "gain").format(holder),
+        lambda holder: template("inner", "gain").format(*[holder]),
+        lambda holder: str.format(template("inner", "gain"), holder),
+        lambda holder: template("inner", "gain").replace("0", "a").format_map({"a": holder}),
+        lambda holder: template("inner", "gain").replace("0", "0[a b]").format({"a b": holder}),
+        lambda holder: "".join(map(template("inner", "gain").format, [holder])),
+        lambda holder: "".join(map(str.format, [template("inner", "gain")], [holder])),
+        lambda holder, fill=str.format: functools.partial(fill, template("inner", "gain"))(holder),
+        lambda holder: string.Formatter().format(template("inner", "gain"), holder),
+    ],
+)
+def test_a_format_string_that_is_built_in_the_call(read):
+    holder = Plain(0)
+    holder.inner = Plain(2)
+    follows(lambda x: x * int(read(holder)), lambda: setattr(holder.inner, "gain", 5))
+
+
+def instance():
+    return Plain(0)
+
+
+@pytest.mark.parametrize("renamed", [False, True])
+@pytest.mark.parametrize(
+    "make", [instance, lambda: type("Settings", (), {}), function_with_attributes, module_whose_code_runs]
+)
+@pytest.mark.parametrize(
+    "names",
+    [
+        lambda holder: dir(holder),
+        lambda holder: next(map(dir, [holder])),
+        lambda holder, listing=dir: [*itertools.chain(*map(listing, [holder]))],
+        lambda holder: dict(inspect.getmembers(holder)),
+    ],
+)
+def test_the_names_of_attributes(names, make, renamed):
+    def change():
+        holder.fast = True
+        if renamed:  # the number of names and the last stay the same
+            del holder.slow, holder.last
+            holder.last = True
+
+    holder = make()
+    holder.slow = holder.last = True
+    follows(lambda x: x * (5 if "fast" in names(holder) else 2), change)
+
+
+def test_dir_sees_what_a_class_gains():
+    kind = type("Settings", (), {})
+    holder = kind()
+    follows(lambda x: x * (5 if "fast" in holder.__dir__() else 2), lambda: setattr(kind, "fast", True))
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda holder: len(dir(holder)),
+        lambda holder: len(holder.dir + holder.format),
+        lambda holder: int(template("gain").format(holder)),
+        lambda holder: int("".join(map("{}".format, [holder.gain]))),
+    ],
+)
+def test_a_counter_costs_no_trace_beside_dir_and_format(read):
+    holder = Plain(2)
+    holder.dir = holder.format = "a"
+    f = aj.compile(lambda x: x * read(holder))
+    for holder.count_so_far in range(3):
+        assert f(aj.ones(())).item() == read(holder)
+    assert f.traces == 1
+
+
+@dataclasses.dataclass
+class Batch:
+    items: list
+
+
+@pytest.mark.parametrize(
+    "make", [lambda x: [x], lambda x: {"x": x}, lambda x: (x, 1), lambda x: Batch([x]), lambda x: []]
+)
+def test_an_argument_that_is_returned_is_the_same_object(make):
+    f = aj.compile(lambda x, a, *, nested: (x + 1, a, {"inner": nested["b"][0]}))
+    for i in range(3):
+        x = aj.asarray(i)
+        a, b = make(x + 1), make(x + 2)
+        y, first, second = f(x, a, nested={"b": [b]})
+        assert y.item() == i + 1 and first is a and second["inner"] is b
+    assert f.traces == 1
+
+
+def test_an_argument_that_was_given_twice_or_copied_is_told_apart():
+    f, a, b = aj.compile(lambda a, b: (a, b, list(a), Plain(b))), [1], [1]
+    for given in (a, a), (a, b), (b, a):
+        first, second, copied, holder = f(*given)
+        assert first is given[0] and second is holder.gain is given[1]
+        assert copied == [1] and copied is not a and copied is not b
+    assert f.traces == 1
+
+
+def test_an_argument_that_is_stored_is_the_same_object():
+    def step(items):
+        total, holder.gain = holder.gain[0] + items[0], items
+        return total
+
+    holder = Plain([aj.asarray(0)])
+    f = aj.compile(step)
+    for i in range(4):
+        items = [aj.asarray(1)]
+        assert f(items).item() == 10 * i + 1 and holder.gain is items
+        items[0] = aj.asarray(10 * i + 10)
+    assert f.traces == 1
+
+
+def test_a_trace_does_not_keep_an_argument_that_it_returned():
+    f, items = aj.compile(lambda items: items), [aj.ones(2)]
+    reference = weakref.ref(f(items)[0])
+    del items
+    assert reference() is None

@@ -9,6 +9,9 @@ from adjoin.core.tensor import Tensor
 Part = Tensor | int
 """A tensor, or what the step of that number makes."""
 
+_GIVEN = -1
+"""Stands for the parts of a call's arguments, whose list comes just before the objects of the steps."""
+
 
 class Assembly:
     """Steps that each make one object. What the call left in two places is made once."""
@@ -20,13 +23,13 @@ class Assembly:
         """By id. Each entry keeps its object alive, so that no other gets that id."""
 
     def add(self, value: Any, special: nest.Special) -> Part:
-        """`special` is as for `nest.flatten`."""
+        """`special` is as for `nest.flatten`. Its branches get one child: the parts of the arguments."""
         if isinstance(value, Tensor):
             self.tensors.append(value)
             return value
         if id(value) not in self._seen:
             if branch := special(value):
-                self._steps.append((branch.join, branch.extra, []))
+                self._steps.append((branch.join, branch.extra, [_GIVEN]))
             elif kind := nest.container(value):
                 extra, children = kind[0](value)
                 self._steps.append((kind[1], extra, [self.add(child, special) for child in children]))
@@ -43,7 +46,7 @@ class Assembly:
         ]
 
     def position(self, part: Part, numbers: Mapping[Tensor, int], done: int | None = None) -> int:
-        """In a list of the tensors by their `numbers`, followed by the objects of all steps, or of `done`."""
+        """In a list that begins with tensors by `numbers`, and ends with what all steps made, or `done`."""
         if isinstance(part, Tensor):
             return numbers[part]
         return part - (len(self._steps) if done is None else done)

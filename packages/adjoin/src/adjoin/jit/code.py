@@ -24,6 +24,8 @@ _TRUSTED += (str(Path(np.__file__).parent),)
 _STANDARD = sysconfig.get_path("stdlib")
 _INSTALLED = sysconfig.get_path("purelib"), sysconfig.get_path("platlib")
 
+FORMATTERS = "format", "format_map"
+"""The methods of a string that read the attributes which it names."""
 _BY_STRING = frozenset({"getattr", "setattr", "hasattr", "delattr"})
 _REFLECTION = frozenset({"vars", "attrgetter", "methodcaller", "asdict", "astuple"})
 _REFLECTION |= {"__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
@@ -93,6 +95,8 @@ class Names(NamedTuple):
     """Those that `uses` name."""
     reflects: bool
     """Whether the code may use attributes that it does not spell out."""
+    lists: bool
+    """Whether it may ask which attributes an object has."""
     surveys: bool
     """Whether it may compare an object with another, or make text of it."""
     bare: frozenset[str]
@@ -119,7 +123,7 @@ def names_in(code: CodeType) -> Names:
             imports[step.argval] = None
         elif step.opname.endswith(("_GLOBAL", "_NAME")):
             globals_[step.argval] = None
-        else:
+        elif step.argval not in FORMATTERS or steps[i - 1].opname != "LOAD_CONST" or step.is_jump_target:
             uses.append(_use(step, steps[i - 1], fixed))
     if reflects or "__setattr__" in code.co_names:
         uses += [Use(value) for value in code.co_consts if isinstance(value, str)]
@@ -128,8 +132,16 @@ def names_in(code: CodeType) -> Names:
     pairs = list(itertools.pairwise(step for step in steps if step.opname != "EXTENDED_ARG"))
     surveys = not _SURVEYS.isdisjoint(code.co_names) or any(_surveys(*pair) for pair in pairs)
     bare = frozenset(name for pair in pairs for name in _bare(*pair))
+    lists = "dir" in globals_ or "__dir__" in code.co_names
     return Names(
-        tuple(globals_), tuple(imports), tuple(dict.fromkeys(uses)), parameters, reflects, surveys, bare
+        tuple(globals_),
+        tuple(imports),
+        tuple(dict.fromkeys(uses)),
+        parameters,
+        reflects,
+        lists,
+        surveys,
+        bare,
     )
 
 
@@ -154,7 +166,7 @@ def fields_in(template: str) -> list[str]:
     """The attributes that `template.format` would read, such as `gain` in "{0.gain}"."""
     return [
         name
-        for path in re.findall(r"\{\w*([.\[][\w.\[\]]*)", template)
+        for path in re.findall(r"\{\w*((?:\.\w+|\[[^\]]*\])+)", template)
         for name in re.findall(r"\.(\w+)", path)
     ]
 

@@ -109,8 +109,9 @@ class Compiled(Generic[P, R]):
         roots: list[Any] = [self._function]
         tensors: Sequence[Any] = args
         form: object = None
+        given: list[Any] = []
         if kwargs or (args and not _TENSOR.issuperset(map(type, args))):
-            structure, tensors = nest.flatten((args, kwargs))
+            structure, tensors = nest.flatten((args, kwargs), given.append)
             form = outline(structure, roots)
         specs, origins, marks = [], [], None
         for tensor in tensors:
@@ -124,15 +125,21 @@ class Compiled(Generic[P, R]):
         with self._lock:
             for trace in self._by_key.get(key, ()):
                 if trace.surely_holds(roots, tensors):
-                    return trace.replay(tensors)  # type: ignore[no-any-return]
-            return self._call_slowly(key, roots, tensors, args, kwargs)  # type: ignore[no-any-return]
+                    return trace.replay(tensors, given)  # type: ignore[no-any-return]
+            return self._call_slowly(key, roots, tensors, given, args, kwargs)  # type: ignore[no-any-return]
 
     def _call_slowly(
-        self, key: tuple[Any, ...], objects: list[Any], tensors: Sequence[Tensor], args: Any, kwargs: Any
+        self,
+        key: tuple[Any, ...],
+        objects: list[Any],
+        tensors: Sequence[Tensor],
+        given: Sequence[Any],
+        args: Any,
+        kwargs: Any,
     ) -> Any:
         for trace in self._by_key.get(key, ()):
             if trace.guard.mend() and trace.surely_holds(objects, tensors):
-                return trace.replay(tensors)
+                return trace.replay(tensors, given)
         roots = {"self" if isinstance(objects[0], MethodType) else self._name: objects[0]} | {
             f"argument {type(x).__name__} {i}": x for i, x in enumerate(objects[1:], 1)
         }
@@ -143,14 +150,14 @@ class Compiled(Generic[P, R]):
                 snapshot = Snapshot(roots, trace.snapshot.reach)
             difference = trace.difference(snapshot, objects, tensors)
             if difference is None:
-                return trace.replay(tensors)
+                return trace.replay(tensors, given)
             reason = f"a change in {difference}"
         if len(self._traces) < self._max_traces:
             collecting = gc.isenabled()
             try:
                 gc.disable()  # it would search the growing graph over and over, for a third of all the time
                 _pausers.update([self] * collecting)
-                return self._trace(key, reason, roots, tensors, args, kwargs)
+                return self._trace(key, reason, roots, tensors, given, args, kwargs)
             finally:
                 if collecting:
                     gc.enable()
@@ -176,19 +183,23 @@ class Compiled(Generic[P, R]):
         reason: str,
         roots: Mapping[str, Any],
         tensors: Sequence[Tensor],
+        given: Sequence[Any],
         *call: Any,
     ) -> Any:
         structure = nest.flatten(call)[0]
         args, kwargs = copies = nest.unflatten(structure, tensors)
+        parts: list[Any] = []
+        if given:
+            nest.flatten(copies, parts.append)
         tracer, watch, trace = StateTracer(), Watch(roots), None
         try:
             with using(**vars(modes) | {"tracer": tracer}):  # whatever breaks off inside, all are restored
                 result = watch.run(lambda: self._function(*args, **kwargs))
             _refuse_changed_arguments(structure, tensors, copies)
             _refuse_new_attributes([t for t in tensors if watch.snapshot.path_of(t) is None])
-            trace = Trace(self._name, tracer, watch, tensors, result, self._arena)
+            trace = Trace(self._name, tracer, watch, tensors, parts, result, self._arena)
             self._refuse_endless_changes(key, trace)
-            trace.start(roots, tensors)
+            result = trace.start(roots, tensors, given, result)
         except BaseException:
             if not (trace and trace.has_run):
                 watch.undo()

@@ -59,8 +59,9 @@ class Guard:
         self._sizes = Checks("len({0}) != {1}", [(place.container, len(place.before)) for place in sized])
         # Loops see the order of a dict's keys. Among an object's attributes, a new one shows as the last.
         filled = [place for place in sized if place.before]
-        self._ordered = [place.container for place in filled if type(place) is Place]
-        self._keys = [key for place in filled if type(place) is Place for key in place.before]
+        ordered = [place for place in filled if type(place) is Place] + snapshot.listed
+        self._ordered = [place.container for place in ordered if place.before]
+        self._keys = [key for place in ordered for key in place.before]
         lasts = [(p.container, [*p.before][-1]) for p in filled if type(p) in (Namespace, Tags)]
         self._lasts = Checks("next({0}.__reversed__()) is not {1}", lasts)
         self._probes = [probe for probe in snapshot.probes.values() if probe.kind == "data"]

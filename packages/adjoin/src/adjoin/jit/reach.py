@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType, ModuleType, SimpleNamespace
 from typing import Any
 
-from adjoin.jit.code import Use, names_in
+from adjoin.jit.code import FORMATTERS, Use, fields_in, names_in
 from adjoin.jit.probes import Setting
 
 
@@ -30,6 +30,8 @@ class Reach:
         self.called: set[str] = set()
         """The attributes that are called on objects of unknown classes."""
         self.all_attributes = False
+        self.lists = False
+        """Whether it may have asked which attributes an object has, as `dir` does."""
         self._read: set[tuple[str, type | None]] = set()
         """Each attribute with the class of its object, or None where that is unknown."""
         self._read_by_standard: set[str] = set()
@@ -63,7 +65,9 @@ class Reach:
         if code.co_name != "<module>" or any(namespace is known for known in self.codes.values()):
             self.codes[code, id(namespace)] = namespace
         self.all_attributes |= names.reflects
-        self.surveys |= names.surveys and not str(namespace.get("__name__")).startswith("adjoin.")
+        if not str(namespace.get("__name__")).startswith("adjoin."):
+            self.surveys |= names.surveys
+            self.lists |= names.lists
         self.bare |= names.bare
         for use in uses:
             if kind := use.parameter and kinds[use.parameter]:
@@ -74,6 +78,9 @@ class Reach:
                 self.called.add(use.name)
             else:
                 self._read.add((use.name, None))
+                # In `map(template.format, items)` C code makes the calls, so no hook sees the template.
+                owner = namespace.get(use.variable or "", str)
+                self.all_attributes |= use.name in FORMATTERS and owner is str
         found = [code.co_name, *[use.name for use in uses]]  # Python calls special methods unnamed
         self.attributes.update(found)
         return found
@@ -100,6 +107,16 @@ class Reach:
         self.attributes.update(found)
         self.bare.update(found)
         return found
+
+    def add_template(self, template: str) -> list[str]:
+        """As `add`, for a format string that is about to be filled in."""
+        if found := fields_in(template):
+            self.calls[tuple(found)] = None
+        return self.add_names(found)
+
+    def add_listing(self) -> None:
+        """As `add`, for a call of `dir`."""
+        self.calls[dir], self.lists = None, True
 
     def add_setting(self, setting: Setting) -> None:
         if setting not in self.calls:

@@ -58,6 +58,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 _C_METHODS = BuiltinMethodType, MethodWrapperType
 _GETTERS = operator.attrgetter, operator.methodcaller
 _REFLECTORS = set(map(id, (getattr, vars, *_GETTERS, pickle.dump, pickle.dumps, pickle.Pickler)))
+_REFLECTORS |= {id(str.format), id(str.format_map)}
 """Under whatever name the code calls them, these read attributes that it does not spell out."""
 _BUFFERS = bytearray, array.array, memoryview, ctypes._SimpleCData, ctypes.Array, ctypes.Structure
 _CELL = ("cell_contents",)
@@ -81,6 +82,8 @@ class Snapshot:
         """The other objects whose `__dict__` is a place."""
         self.places: dict[object, Place] = {}
         """By the id of the object whose contents they are, negated for slots."""
+        self.listed: list[Place] = []
+        """The namespaces whose names matter, even where their values do not."""
         self.probes: dict[int, Probe] = {}
         self.caches: list[Cache] = []
         self.iterators: dict[str, Any] = {}
@@ -118,6 +121,11 @@ class Snapshot:
             type(value) for value in given if not isinstance(value, type | ModuleType | FunctionType)
         }:
             self._reconsider(self.reach.add_standard(frame, kinds))
+
+    def fill_in(self, template: str) -> None:
+        """Takes in a format string just before it is used, wherever it has come from."""
+        if names := self.reach.add_template(template):
+            self._reconsider(names)
 
     def _reconsider(self, names: Iterable[str]) -> None:
         """Follows what the reach has come to include: these `names`, and perhaps computed ones."""
@@ -183,6 +191,9 @@ class Snapshot:
 
         A name that the code computes may lead into it if it `is_open`.
         """
+        if self.reach.lists and (is_open or not kind) and not isinstance(place, Fields):
+            self.listed.append(place)
+            self._queue.append((tuple(place.before), f"the attributes of {place.path}"))
         if is_open:
             self._follow_unnamed(place, kind)
         for name in place.before if place.watched is not None else ():
@@ -267,6 +278,7 @@ class Snapshot:
             self._offer_again(self.reach.add_names(re.findall(r"\w+", repr(value))))
         if id(value) in _REFLECTORS:
             self.reach.all_attributes = True
+        self.reach.lists |= value is dir
         if kind in _C_METHODS and not isinstance(value.__self__, ModuleType | None):
             self._queue.append((value.__self__, path))
             return kind, value.__qualname__

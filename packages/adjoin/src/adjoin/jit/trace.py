@@ -24,13 +24,21 @@ from adjoin.jit.watch import Watch
 from adjoin.ops.assignment import refuse_misdirected_write
 from adjoin.ops.host import transfer
 
+_EMPTY = ()
+"""There is only one, so it may be an argument and yet have come from elsewhere."""
+
 
 def _outside(place: tuple[dict[int, Any], int], _: list[Any]) -> Any:
     return place[0][place[1]]
 
 
-def _copied(original: tuple[Any, dict[int, Any]], _: list[Any]) -> Any:
-    return copy.deepcopy(original[0], dict(original[1]))
+def _argument(number: int, given: list[Any]) -> Any:
+    return given[0][number]
+
+
+def _copied(original: tuple[Any, dict[int, Any], dict[int, int]], given: list[Any]) -> Any:
+    value, shared, numbers = original
+    return copy.deepcopy(value, shared | {key: given[0][number] for key, number in numbers.items()})
 
 
 class _Write(NamedTuple):
@@ -50,10 +58,15 @@ class Trace:
         tracer: StateTracer,
         watch: Watch,
         arguments: Sequence[Tensor],
+        copies: Sequence[Any],
         result: Any,
         arena_of: Callable[[Device], SharedArena],
     ) -> None:
+        """`copies` are the parts of the arguments that are no tensors, as the traced call got them."""
         self.reason = ""
+        self._copies = {id(part): (i, part) for i, part in enumerate(copies) if nest.container(part)}
+        self._gives_back = False
+        """Whether the call returns or stores a container that is among its arguments."""
         self.has_run = False
         self.snapshot = watch.before()
         self.data_changes: dict[str, tuple[object, object] | None] = dict.fromkeys(watch.changed_data())
@@ -74,6 +87,7 @@ class Trace:
         """
         self.repeatable = None not in self.data_changes.values() and not self.sets_up
         returned, tensors = assembly.add(result, self._rebuild_result), assembly.tensors
+        self._copies = {}  # they hold this call's tensors
 
         found = [*arguments, *self.snapshot.tensors]
         known = {tensor: i for i, tensor in reversed(list(enumerate(found)))}
@@ -141,6 +155,9 @@ class Trace:
         """For an object from outside, what gives that object again, or the one that has taken its place."""
         if isinstance(value, Enum):
             return nest.Branch(_outside, ({0: value}, 0), ())
+        if id(value) in self._copies and value is not _EMPTY:
+            self._gives_back = True
+            return nest.Branch(_argument, self._copies[id(value)][0], ())
         if id(value) in self.snapshot.seen and not isinstance(value, tuple):
             number = self.snapshot.seen[id(value)][0]
             self._objects[number] = value
@@ -160,9 +177,13 @@ class Trace:
             )
         shared = {key: item for key, (_, item) in self.snapshot.seen.items()}
         try:
-            return nest.Branch(_copied, (copy.deepcopy(value, dict(shared)), shared), ())
+            copy.deepcopy(value, met := dict(shared))
+            held = {key: entry for key, entry in self._copies.items() if key in met}
+            original = copy.deepcopy(value, shared | {key: part for key, (_, part) in held.items()})
         except TypeError as error:
             raise TraceError(f"a compiled function cannot return what it cannot copy: {error}") from None
+        self._gives_back |= bool(held)
+        return nest.Branch(_copied, (original, shared, {key: i for key, (i, _) in held.items()}), ())
 
     def _find_origins(
         self, name: str, tracer: StateTracer, outputs: Sequence[Tensor], known: Mapping[Tensor, int]
@@ -232,13 +253,18 @@ class Trace:
             self.executable.link()
 
     @uninterrupted
-    def start(self, roots: Mapping[str, Any], arguments: Sequence[Tensor]) -> None:
-        """The first run, which gives the tensors of the traced call their data."""
+    def start(
+        self, roots: Mapping[str, Any], arguments: Sequence[Tensor], given: Sequence[Any], result: Any
+    ) -> Any:
+        """The first run, which gives the tensors of the traced call their data. Gives the call's result."""
         tensors = [*arguments, *self.guard.tensors]
         self._hand_out(self.executable.run(tensors) if self.executable else (), tensors, self._made)
         self._made, self.has_run = [], True
-        if not (self.repeatable and self.writes):
-            return
+        if self.repeatable and self.writes:
+            self._find_substitutions(roots, tensors)
+        return self._assemble(tensors, given) if self._gives_back else result
+
+    def _find_substitutions(self, roots: Mapping[str, Any], tensors: Sequence[Tensor]) -> None:
         # If the writes lead to a like state (`self.h = h`), each replay can bring the guard up to date.
         after = Snapshot(roots, self.snapshot.reach)
         is_settled = after.containers() == self.snapshot.containers() and all(
@@ -290,13 +316,12 @@ class Trace:
             refuse_misdirected_write(tensors[number], op)
             tensors[number]._base = None
 
-    def replay(self, arguments: Sequence[Tensor]) -> Any:
-        """Does what the traced call did, and gives its result."""
-        return _replay_whole(self, arguments) if self._has_effects else self._replay(arguments)
+    def replay(self, arguments: Sequence[Tensor], given: Sequence[Any]) -> Any:
+        """Does what the traced call did, and gives its result. `given` are the arguments' other parts."""
+        return _replay_whole(self, arguments, given) if self._has_effects else self._replay(arguments, given)
 
-    def _replay(self, arguments: Sequence[Tensor]) -> Any:
-        guard = self.guard
-        objects: list[Any] = [*arguments, *guard.tensors]
+    def _replay(self, arguments: Sequence[Tensor], given: Sequence[Any]) -> Any:
+        objects: list[Any] = [*arguments, *self.guard.tensors]
         if self._first_writes:
             self._check_writes(objects)
         values = self.executable.run(objects) if self.executable else ()
@@ -307,6 +332,12 @@ class Trace:
             self._hand_out(values, objects)
         if self._marks is not None:
             self._marks.apply(objects)
+        return self._assemble(objects, given) if self._steps or self.writes else objects[self._result]
+
+    def _assemble(self, objects: list[Any], given: Sequence[Any]) -> Any:
+        """Builds, around a run's tensors, what the call stores and returns."""
+        guard = self.guard
+        objects.append(given)
         for join, extra, parts in self._steps:
             objects.append(join(extra, list(map(objects.__getitem__, parts))))
         for number, key, position in self.writes:

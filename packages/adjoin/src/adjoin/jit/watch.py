@@ -5,6 +5,7 @@ import io
 import os
 import pickle
 import random
+import string
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -17,7 +18,7 @@ from adjoin.core.device import device
 from adjoin.core.graph import TraceError
 from adjoin.core.modes import modes
 from adjoin.files.reading import read_file
-from adjoin.jit.code import is_library, is_standard
+from adjoin.jit.code import FORMATTERS, is_library, is_standard
 from adjoin.jit.places import Namespace, Place
 from adjoin.jit.probes import DEFAULT_DEVICE, contents_of, level_of
 from adjoin.jit.reach import Reach
@@ -139,12 +140,19 @@ class Watch:
                 self._refusal = self._refusal or f"{_user_line(frame)}: {_NO_CHECKS}"
             if is_standard(filename) and _serves_user(frame):
                 self.snapshot.hand_over(frame)
+                if frame.f_code is string.Formatter.vformat.__code__:
+                    self.snapshot.fill_in(frame.f_locals["format_string"])
             if is_library(filename) or _is_generated(frame):
                 return
             self.snapshot.extend(frame)
             for path, iterator in self.snapshot.iterators.items():
                 if getattr(iterator, "gi_frame", None) is frame:
                     self._refuse(_user_line(frame.f_back), "iterator", path)
+        elif event == "c_call" and (function is dir or function.__name__ in FORMATTERS):
+            if function is dir and _serves_user(frame):
+                self.snapshot.reach.add_listing()
+            elif isinstance(template := getattr(function, "__self__", None), str) and _serves_user(frame):
+                self.snapshot.fill_in(template)
         elif event == "c_call" and modes.tracer is not None:
             owner = getattr(function, "__self__", None)
             if function is os.urandom or isinstance(owner, random.Random):
