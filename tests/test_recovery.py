@@ -3,12 +3,16 @@
 import contextlib
 import gc
 import inspect
+import itertools
 import os
 import signal
 import subprocess
 import sys
+import threading
+import weakref
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -151,22 +155,25 @@ def interrupted(function, moment):
 
     def tick(frame, event, _):
         nonlocal count
-        # In a finalizer or a weak reference's callback, Python only prints the interruption.
+        # In the callback of a weak table, Python only prints the interruption.
         names = {each.f_code.co_name for each in (frame, frame.f_back, frame.f_back.f_back)}
-        # Closing an unfinished generator is such a finalizer, and looks like any other call of it.
+        # So it does in closing an unfinished generator, which looks like any other call of it.
         if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
             return
-        if names.isdisjoint(["__del__", "remove", "_remove"]) and frame.f_back is not here:
+        if names.isdisjoint(["remove", "_remove"]) and frame.f_back is not here:
             count += 1
             if count == moment:
                 signal.raise_signal(signal.SIGINT)
 
+    def after_c_call(frame, event, called):
+        # Python 3.14 enters a lock by a plain call, and no `with` can guard against a Ctrl-C just after it.
+        if event == "c_return" and frame is not here and called.__name__ != "__enter__":
+            tick(frame, event, called)
+
     here, handler = sys._getframe(), signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         sys.settrace(tick)
-        sys.setprofile(
-            lambda frame, event, _: event == "c_return" and frame is not here and tick(frame, event, _)
-        )
+        sys.setprofile(after_c_call)
         function()
         assert not 0 < moment <= count, "the interruption was lost"
     except KeyboardInterrupt:
@@ -232,6 +239,105 @@ def test_ctrl_c_never_leaves_a_mode_set():
     for moment in range(1, interrupted(blocks, 0) + 1):
         interrupted(blocks, moment)
         assert (modes.grad, modes.autocast) == (True, None)
+
+
+def interrupt_everywhere(function, check):
+    """Runs `function` with a Ctrl-C at each place in turn, and `check` after each."""
+    function()
+    for moment in range(1, interrupted(function, 0) + 1):
+        function()  # so that each run starts alike
+        interrupted(function, moment)
+        check()
+
+
+def test_ctrl_c_is_never_lost_as_buffers_die_and_the_count_stays_right(device):
+    def work():
+        buffers = [device.backend.allocate(size) for size in (12, 12, 4000)]
+        view = device.backend.offset(buffers.pop(), 16)
+        del buffers, view
+        device.backend.allocate(12)
+
+    def check():
+        assert device.memory().used == before
+
+    gc.collect()
+    before = device.memory().used
+    interrupt_everywhere(work, check)
+
+
+def test_ctrl_c_never_leaves_memory_marked_as_lent(device):
+    def check():
+        assert not x._value.is_shared
+
+    if device.backend.sharing is None:
+        pytest.skip(f"{device} cannot share its memory")
+    x = aj.ones(3)
+    interrupt_everywhere(lambda: bool(x.__dlpack__()), check)
+
+
+def test_ctrl_c_leaves_the_count_of_a_card_right(monkeypatch):
+    def check():
+        assert pool.memory()[:2] == (8, 124)
+
+    chunks = SimpleNamespace(malloc=lambda size: SimpleNamespace(ptr=0), free_bytes=int)
+    cupy = SimpleNamespace(memory=SimpleNamespace(SingleDeviceMemoryPool=lambda reserve: chunks))
+    monkeypatch.setitem(sys.modules, "cupy", SimpleNamespace(cuda=cupy))
+    pool = pytest.importorskip("adjoin_cuda.memory").Pool(SimpleNamespace(forked=False))
+    _held = pool.allocate(8)
+    interrupt_everywhere(lambda: len([pool.allocate(100), pool.allocate(16)]), check)
+
+
+class SharingCard:
+    """CUDA's sharing, over a driver that notes its calls. Like the real ones, they run no bytecode."""
+
+    def __init__(self, monkeypatch):
+        module, self.calls = pytest.importorskip("adjoin_cuda.sharing"), []
+        names = {"CtxPushCurrent_v2": "push", "StreamSynchronize": "stream", "CtxPopCurrent_v2": "pop"}
+        library = SimpleNamespace(cuCtxSynchronize=partial(self.calls.append, "all"))
+        for name, call in names.items():
+            setattr(library, f"cu{name}", self.noting(call))
+        monkeypatch.setattr(module, "driver", SimpleNamespace(create=str, library=lambda: library))
+        self.context = SimpleNamespace(enter=int, forked=False, stream=1, capture_lock=threading.Lock())
+        self.sharing = module.CudaSharing(self.context, 0)
+
+    def noting(self, call):
+        return partial(next, map(self.calls.append, itertools.repeat(call)))
+
+    def share(self, lent):
+        owner = set()
+        self.reference = weakref.ref(owner, self.noting("free"))
+        if lent:
+            return self.sharing.lend(SimpleNamespace(address=0), -1, owner)
+        return self.sharing.borrow(0, 4, owner)
+
+
+@pytest.mark.parametrize("lent", [False, True])
+def test_ctrl_c_never_cuts_short_the_wait_for_shared_memory(lent, monkeypatch):
+    def check():
+        assert "push" not in card.calls or card.calls == expected
+        assert not card.context.capture_lock.locked()
+
+    def work():
+        card.calls.clear()
+        card.share(lent)
+
+    card, expected = SharingCard(monkeypatch), ["push", "stream", *["all"] * lent, "pop", "free"]
+    work()
+    assert card.calls == expected
+    interrupt_everywhere(work, check)
+
+
+def test_shared_memory_outlasts_a_capture_and_is_left_alone_in_a_child(monkeypatch):
+    card = SharingCard(monkeypatch)
+    with card.context.capture_lock:
+        card.share(lent=False)
+    _first = card.reference
+    assert card.calls == []
+    card.share(lent=False)
+    assert card.calls == ["push", "stream", "all", "pop", "free", "free"]
+    card.context.forked = True
+    card.share(lent=True)
+    assert len(card.calls) == 6 and not card.context.capture_lock.locked()
 
 
 # A kill

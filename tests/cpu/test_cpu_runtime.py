@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -162,6 +163,35 @@ def test_the_cache_of_blocks_is_bounded():
     for size in range(1, 1 << 21, 1 << 15):
         backend.allocate(size)
         assert backend.memory().cached <= 1 << 20
+
+
+def test_memory_beyond_the_cache_is_given_back_at_once():
+    backend = CpuBackend()
+    backend.allocator.cache_limit = 1 << 20
+    buffers = [backend.allocate(size) for size in [1 << 18] * 18 + [1 << 21]]
+    blocks = [weakref.ref(buffer.data) for buffer in buffers]
+    del buffers
+    assert 0 < sum(len(block()) for block in blocks if block() is not None) <= 1 << 20
+
+
+def test_threads_never_get_the_same_block():
+    backend, interval = CpuBackend(), sys.getswitchinterval()
+    backend.allocator.cache_limit = 1 << 12
+
+    def work(mark):
+        for i in range(3000):
+            buffers = [backend.allocate(1 + (i + j) % 7 * 64) for j in range(3)]
+            for buffer in buffers:
+                buffer.data[0] = mark
+            assert [buffer.data[0] for buffer in buffers] == [mark] * 3
+
+    sys.setswitchinterval(1e-6)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            list(threads.map(work, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert backend.memory().used == 0
 
 
 @pytest.mark.parametrize("size", [1 << 46, 1 << 70])

@@ -64,10 +64,8 @@ class CpuBackend(Backend):
         return cls(target=arch)
 
     def allocate(self, size: int) -> Buffer:
-        lease = self.allocator.take(size)
         buffer = Allocation()
-        buffer.allocator, buffer.lease, buffer.size = self.allocator, lease, size
-        buffer.address, buffer.data, _ = lease[0]
+        buffer.address, buffer.data, _ = self.allocator.take(buffer, size)
         return buffer
 
     def offset(self, buffer: Buffer, start: int) -> Buffer:

@@ -6,7 +6,7 @@ import os
 import numpy as np
 from numpy.typing import NDArray
 
-from adjoin.backend import Pool
+from adjoin.backend import Finalized, Pool
 from adjoin_cpu.cores import memory_limit
 from adjoin_cpu.target import CACHE_LINE
 
@@ -32,26 +32,20 @@ def _physical_memory() -> int | None:
 class Buffer:
     """`data` is the memory at `address`. It is valid only while the buffer lives."""
 
-    __slots__ = ("address", "data")
+    __slots__ = ()
     address: int
     data: NDArray[np.uint8]
 
 
 class View(Buffer):
-    __slots__ = ("base",)
+    __slots__ = ("address", "base", "data")
 
     def __init__(self, base: Buffer, start: int) -> None:
         self.base, self.address, self.data = base, base.address + start, base.data[start:]
 
 
-class Allocation(Buffer):
-    __slots__ = ("allocator", "lease", "size")
-    allocator: "Allocator"
-    lease: tuple[Block, int]
-    size: int
-
-    def __del__(self) -> None:
-        self.allocator.release(self.lease, self.size)
+class Allocation(Buffer, Finalized):
+    __slots__ = ("address", "data")
 
 
 class Allocator(Pool[Block]):
@@ -62,7 +56,7 @@ class Allocator(Pool[Block]):
         super().__init__(min(physical or 8 << 30, self.limit) // 8)
 
     def create(self, size: int, capacity: int) -> Block:
-        if self.used + self.cached + size <= self.limit:
+        if self.used + self.kept + size <= self.limit:
             with contextlib.suppress(MemoryError):
                 return aligned_bytes(capacity)
         raise MemoryError(f"cpu: cannot allocate {size:,} bytes, with {self.used:,} in use")

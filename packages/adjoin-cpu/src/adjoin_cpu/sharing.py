@@ -9,7 +9,7 @@ from adjoin_cpu.memory import Buffer
 
 
 class _Borrowed(Buffer):
-    __slots__ = ("owner",)
+    __slots__ = ("address", "data", "owner")
 
     def __init__(self, address: int, size: int, owner: object) -> None:
         self.address, self.owner = address, owner

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from adjoin.backend import Memory, NoRoomError
+from adjoin.backend import Finalized, Ledger, Memory, NoRoomError
 from adjoin_cuda import driver
 from adjoin_cuda.context import Context
 
@@ -17,17 +17,10 @@ class Buffer:
         self.owner = owner
 
 
-class _Allocation(Buffer):
-    __slots__ = ("pool", "size")
+class _Allocation(Finalized):
+    """A `Buffer` that is counted."""
 
-    def __init__(self, chunk: Any, pool: "Pool", size: int) -> None:
-        self.address = chunk.ptr
-        self.owner = chunk
-        self.pool = pool
-        self.size = size
-
-    def __del__(self) -> None:
-        self.pool.used -= self.size
+    __slots__ = ("address", "owner")
 
 
 class Pool:
@@ -40,7 +33,7 @@ class Pool:
 
         self._context = context
         self._chunks = cupy.cuda.memory.SingleDeviceMemoryPool(reserve)
-        self.used = self.peak = 0
+        self._ledger = Ledger()
 
     def allocate(self, size: int) -> Buffer:
         if self._context.forked:
@@ -49,10 +42,10 @@ class Pool:
             chunk = self._chunks.malloc(size)
         except (MemoryError, OverflowError):
             raise NoRoomError(f"{size:,} bytes were asked for") from None
-        self.used += size
-        if self.used > self.peak:
-            self.peak = self.used
-        return _Allocation(chunk, self, size)
+        buffer: Any = _Allocation()
+        buffer.address, buffer.owner = chunk.ptr, chunk
+        self._ledger.count(buffer, size)
+        return buffer  # type: ignore[no-any-return]
 
     def empty_cache(self) -> None:
         """Gives unused blocks back to the driver, which cannot take them by itself."""
@@ -60,4 +53,4 @@ class Pool:
         self._chunks.free_all_blocks()
 
     def memory(self) -> Memory:
-        return Memory(self.used, self.peak, self._chunks.free_bytes())
+        return Memory(self._ledger.used, self._ledger.peak, self._chunks.free_bytes())

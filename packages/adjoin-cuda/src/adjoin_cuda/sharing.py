@@ -4,9 +4,13 @@ A hand-over puts the two streams in order with an event, and the host does not w
 wait: its owner will reuse it at once, and DLPack has no way to say what still reads it.
 """
 
+from collections.abc import Callable, Iterable, Iterator
 from ctypes import byref, c_void_p
+from functools import partial
+from itertools import chain, compress, filterfalse
+from operator import attrgetter, call
 
-from adjoin.backend import Sharing
+from adjoin.backend import Finalized, Sharing
 from adjoin_cuda import driver
 from adjoin_cuda.context import Context
 from adjoin_cuda.memory import Buffer
@@ -14,6 +18,8 @@ from adjoin_cuda.memory import Buffer
 _CUDA = 2  # DLDeviceType
 _UNORDERED, _LEGACY_STREAM = -1, 1  # DLPack's numbers for default streams are the driver's handles too
 _NO_TIMING = 2  # CUevent_flags
+
+Step = Callable[[], object]
 
 
 class CudaSharing(Sharing):
@@ -40,41 +46,37 @@ class CudaSharing(Sharing):
                 driver.call("cuStreamWaitEvent", c_void_p(stream or _LEGACY_STREAM), event, 0)
             finally:
                 driver.call("cuEventDestroy_v2", event)
-        return buffer.address, _InUse(self, loan, lent=True)
+        return buffer.address, self._outlast_work(loan, lent=True)
 
     def borrow(self, address: int, size: int, owner: object) -> Buffer:
-        return Buffer(address, _InUse(self, owner, lent=False))
+        return Buffer(address, self._outlast_work(owner, lent=False))
 
-    def outlast_work(self, held: object, lent: bool) -> None:
-        """Keeps `held` until our stream is done, or if it was `lent`, until every stream is.
+    def _outlast_work(self, held: object, lent: bool) -> Finalized:
+        """Keeps `held`. When dropped, it waits for our stream, or if `held` was `lent`, for every stream.
 
         The borrower may have used any stream, and destroyed it since. This runs wherever a reference is
         dropped, so it leaves the thread's card as it was, and any error for the next call to report.
+        Its steps are C functions and lazy iterators, as `Finalized` needs.
         """
-        context = self._context
+        context, cuda, lock = self._context, self._driver, self._context.capture_lock
+        own, late = [held], list[object]()
         # Waiting would break a capture, which may be this very thread's. The next release sees to it.
-        if context.forked or not context.capture_lock.acquire(blocking=False):
-            self._late.append(held)
-            return
-        try:
-            late = len(self._late)
-            self._driver.cuCtxPushCurrent_v2(self._primary)
-            if lent or late:
-                self._driver.cuCtxSynchronize()
-            else:
-                self._driver.cuStreamSynchronize(context.stream)
-            self._driver.cuCtxPopCurrent_v2(byref(c_void_p()))
-            done = [self._late.pop(0) for _ in range(late)]
-        finally:
-            context.capture_lock.release()
-        done.clear()  # outside the lock, since this may release more
+        unforked = filterfalse(attrgetter("forked"), [context])
+        locked = map(call, compress([partial(lock.acquire, blocking=False)], unforked))
+        waiting: Iterator[Step] = chain(
+            [partial(late.extend, self._late), self._late.clear],
+            [partial(cuda.cuCtxPushCurrent_v2, self._primary)],
+            [partial(cuda.cuStreamSynchronize, context.stream)],
+            _only_if([lent or late], [cuda.cuCtxSynchronize]),
+            [partial(cuda.cuCtxPopCurrent_v2, byref(c_void_p())), lock.release],
+            [late.clear, own.clear],  # outside the lock, since these may release more
+        )
+        steps: Iterator[Step] = chain(_only_if(locked, waiting), [partial(self._late.extend, own)])
+        holder = Finalized()
+        holder.finalizer = partial(list, map(call, steps))
+        return holder
 
 
-class _InUse:
-    """Holds what keeps shared memory valid, and lets go only when the card has finished with it."""
-
-    def __init__(self, sharing: CudaSharing, held: object, lent: bool) -> None:
-        self.sharing, self.held, self.lent = sharing, held, lent
-
-    def __del__(self) -> None:
-        self.sharing.outlast_work(self.held, self.lent)
+def _only_if(condition: Iterable[object], steps: Iterable[Step]) -> Iterator[Step]:
+    """`steps`, if `condition` gives a value that is true by the time that they are reached."""
+    return chain.from_iterable(compress([steps], condition))

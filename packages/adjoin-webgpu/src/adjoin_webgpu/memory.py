@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 import wgpu
 
-from adjoin.backend import ALIGNMENT, Pool
+from adjoin.backend import ALIGNMENT, Finalized, Pool
 from adjoin_webgpu.queue import Queue
 
 _USAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC | wgpu.BufferUsage.COPY_DST
@@ -23,17 +23,6 @@ class Buffer:
         return Buffer(self.block, self.start + start, self.size - start, self.owner)
 
 
-class _Lease:
-    __slots__ = ("lease", "pool", "size")
-
-    def __init__(self, pool: "Allocator", lease: tuple[wgpu.GPUBuffer, int], size: int) -> None:
-        self.pool, self.lease, self.size = pool, lease, size
-
-    def __del__(self) -> None:
-        self.pool.lent.discard(self.lease)
-        self.pool.release(self.lease, self.size)
-
-
 class Allocator(Pool[wgpu.GPUBuffer]):
     """A freed block may be reused at once, since the queue runs everything in order."""
 
@@ -41,17 +30,15 @@ class Allocator(Pool[wgpu.GPUBuffer]):
         self._largest: int = queue.device.limits["max-buffer-size"] // ALIGNMENT * ALIGNMENT
         super().__init__(_LEAST_CACHE)
         self._queue = queue
-        self.lent: set[tuple[wgpu.GPUBuffer, int]] = set()
-        """Blocks in use. Were one held only by a cycle, the collector would close it on its way back here."""
         self.bind_groups: dict[Hashable, wgpu.GPUBindGroup] = {}
         """Those made lately. They keep their blocks alive, so they go when the cached blocks do."""
 
     def allocate(self, size: int) -> Buffer:
-        lease = self.take(size)
-        self.lent.add(lease)
+        owner = Finalized()
+        block = self.take(owner, size)
         # WebGPU does not tell how much memory there is, so the cache grows with the need.
         self.cache_limit = max(2 * self.peak, _LEAST_CACHE)
-        return Buffer(lease[0], 0, size, _Lease(self, lease, size))
+        return Buffer(block, 0, size, owner)
 
     def create(self, size: int, capacity: int) -> wgpu.GPUBuffer:
         self._queue.check_process()

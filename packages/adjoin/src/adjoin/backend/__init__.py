@@ -20,7 +20,7 @@ from adjoin.backend.host import OnHost
 from adjoin.backend.integers import Integers
 from adjoin.backend.kernel import ALIGNMENT, Access, Kernel, Scatter, Store, Sweep
 from adjoin.backend.matrices import Matrices, Side, as_sum
-from adjoin.backend.pool import Pool
+from adjoin.backend.pool import Finalized, Ledger, Pool
 from adjoin.backend.program import Buffer, External, Operand, Program, Ref, Step, Strides, Work
 from adjoin.backend.raw import RawLaunch
 from adjoin.backend.sharing import HOST, Sharing
@@ -31,9 +31,9 @@ from adjoin.core.errors import UnsupportedError
 
 __all__ = [
     "ALIGNMENT", "COMPARISONS", "HOST", "MATH", "REDUCTIONS", "VERSION", "Access", "Backend", "Buffer",
-    "DType", "DiskCache", "Expr", "External", "Graph", "Integers", "Kernel", "Matrices", "Memory",
-    "NoRoomError", "Node", "OnHost", "Operand", "Pool", "Program", "RawLaunch", "Reduction", "Ref", "Run",
-    "Scatter", "Sharing", "Side", "Step", "Store", "Strides", "Sweep", "Term", "UnsupportedError", "Value",
-    "Work", "activations", "approximate", "approximate_mostly", "as_sum", "call", "cast", "const", "dtypes",
-    "identity", "rewrite", "walk",
+    "DType", "DiskCache", "Expr", "External", "Finalized", "Graph", "Integers", "Kernel", "Ledger",
+    "Matrices", "Memory", "NoRoomError", "Node", "OnHost", "Operand", "Pool", "Program", "RawLaunch",
+    "Reduction", "Ref", "Run", "Scatter", "Sharing", "Side", "Step", "Store", "Strides", "Sweep", "Term",
+    "UnsupportedError", "Value", "Work", "activations", "approximate", "approximate_mostly", "as_sum", "call",
+    "cast", "const", "dtypes", "identity", "rewrite", "walk",
 ]  # fmt: skip

@@ -1,31 +1,30 @@
 """What backends share whose buffers are NumPy's arrays of bytes, and whose steps run one by one."""
 
-import weakref
 from collections.abc import Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
+from types import SimpleNamespace
 
 import numpy as np
 
 from adjoin.backend.base import Memory, Run
 from adjoin.backend.evaluator import Array, run_kernel, run_scatter
 from adjoin.backend.kernel import Kernel, Scatter
+from adjoin.backend.pool import Finalized, Ledger
 from adjoin.backend.program import Program, Work
 
 
 class OnHost:
     """All the required methods of a `Backend`. It comes before that among the bases."""
 
-    used = peak = 0
+    @cached_property
+    def _ledger(self) -> Ledger:
+        return Ledger()
 
     def allocate(self, size: int) -> Array:
-        buffer = np.empty(size, np.uint8)
-        self._count(size)
-        weakref.finalize(buffer, self._count, -size).atexit = False
-        return buffer
-
-    def _count(self, size: int) -> None:
-        self.used += size
-        self.peak = max(self.peak, self.used)
+        data, owner = np.empty(size, np.uint8), Finalized()
+        self._ledger.count(owner, size)
+        # The namespace becomes the array's base, so every view holds it.
+        return np.asarray(SimpleNamespace(__array_interface__=data.__array_interface__, held=(data, owner)))
 
     def offset(self, buffer: Array, start: int) -> Array:
         return buffer[start:]
@@ -40,7 +39,7 @@ class OnHost:
         """Work is done by the time that its call returns."""
 
     def memory(self) -> Memory:
-        return Memory(self.used, self.peak, 0)
+        return Memory(self._ledger.used, self._ledger.peak, 0)
 
     def runner(self, work: Work) -> Run:
         """The function that does one step. Kernels go to the IR's evaluator."""

@@ -133,8 +133,8 @@ class Storage:
         self.size = size
         self.home = home
         """Set while the buffer is one whose address compiled functions rely on."""
-        self.shared = 0
-        """How many outside owners have its address. While any does, it is neither written nor moved."""
+        self.shared: list[object] | None = None
+        """An entry for each outside owner of its address. With any, it is neither written nor moved."""
 
 
 class Borrowed(Storage):
@@ -144,7 +144,7 @@ class Borrowed(Storage):
 
     def __init__(self, buffer: Buffer, size: int, readonly: bool) -> None:
         super().__init__(buffer, size)
-        self.shared, self.readonly = 1, readonly
+        self.shared, self.readonly = [buffer], readonly
 
 
 class Value:
@@ -174,7 +174,7 @@ class Value:
     @property
     def is_shared(self) -> bool:
         """Whether another library can see its memory, and change it."""
-        return isinstance(self.source, Storage) and self.source.shared > 0
+        return isinstance(self.source, Storage) and bool(self.source.shared)
 
     def view(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Value":
         """Other elements of the same source, beginning `shift` elements after this value's first."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from adjoin.backend import ALIGNMENT, HOST, Sharing
+from adjoin.backend import ALIGNMENT, HOST, Finalized, Sharing
 from adjoin.core import dtypes
 from adjoin.core.capsules import VERSION, Exposed
 from adjoin.core.device import Device, devices
@@ -24,17 +24,15 @@ from adjoin.ops.views import duplicate, flip
 _PINNED_HOST = 3
 
 
-class _Loan:
-    """Marks a storage as shared, for as long as another library holds this."""
-
-    def __init__(self, storage: Storage, device: Device) -> None:
-        self.storage = storage
-        storage.shared += 1
-        if storage.home:  # compiled functions go on writing there
-            storage.home.vacate(device)
-
-    def __del__(self) -> None:
-        self.storage.shared -= 1
+def _lend(storage: Storage, device: Device) -> Finalized:
+    """Keeps a storage alive and marks it as shared, for as long as another library holds the result."""
+    loan = Finalized()
+    loans = storage.shared = storage.shared or []
+    loans += [storage]  # not `append`, since Ctrl-C can follow any call
+    loan.finalizer = loans.pop
+    if storage.home:  # compiled functions go on writing there
+        storage.home.vacate(device)
+    return loan
 
 
 def _refuse_tracing(op: str) -> None:
@@ -72,7 +70,7 @@ def export(
     with untraced():
         value = duplicate(x)._value if copy else x._value
     bounds.report(x.device)
-    spec, storage, loan = value.spec, value.source, _Loan(value.source, x.device)
+    spec, storage, loan = value.spec, value.source, _lend(value.source, x.device)
     address, held = sharing.lend(value.buffer, stream, loan)
     readonly = isinstance(storage, Borrowed) and storage.readonly
     first = address + spec.skew * spec.dtype.itemsize
