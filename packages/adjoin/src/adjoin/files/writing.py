@@ -114,9 +114,10 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 
 def _lock(file: BinaryIO, writing: bool) -> None:
     """A lock that ends with the process. One that only looks raises BlockingIOError if a writer has it."""
-    if sys.platform == "win32":
+    if sys.platform != "win32":
+        fcntl.flock(file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH | fcntl.LOCK_NB)
+    else:
         raise OSError("no locks")
-    fcntl.flock(file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH | fcntl.LOCK_NB)
 
 
 def _sweep(folder: Path, machine: str) -> None:
