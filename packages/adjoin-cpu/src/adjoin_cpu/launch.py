@@ -20,6 +20,9 @@ SCRATCH_BYTES = 3 << 20
 STAGING_START = 2 << 20
 """Products use the scratch below this offset, and transposed copies the rest."""
 
+_HIDDEN = 2**64
+"""No word holds this. It and the numbers after it stand for the arguments that follow the buffers."""
+
 Argument = int | str
 """A word, or the source of a shared routine, which stands for its address."""
 
@@ -34,14 +37,61 @@ class Launch(NamedTuple):
     tasks: int
 
 
-class KernelCode(Function):
-    """A kernel being written. Its numbers become constants, or arguments if it is generic."""
+class Span(NamedTuple):
+    """An axis that is cut into `parts` of one `block` each. Every `period` tasks, the next part begins."""
 
-    def __init__(self, target: Target, buffers: int, generic: bool) -> None:
+    extent: int
+    block: int
+    parts: int
+    period: int
+
+
+def task_grid(extents: Sequence[int], blocks: Sequence[int], order: Sequence[int]) -> list[Span]:
+    """A task for each block of a grid. Neighbouring tasks differ along the last axis of `order`."""
+    spans, period = {}, 1
+    for axis in reversed(order):
+        spans[axis] = Span(extents[axis], blocks[axis], ceil_div(extents[axis], blocks[axis]), period)
+        period *= spans[axis].parts
+    return [spans[axis] for axis in range(len(extents))]
+
+
+def _tasks(grid: Sequence[Span]) -> int:
+    return math.prod(span.parts for span in grid)
+
+
+class Numbers(list[int]):
+    """The first arguments of a generic kernel, whose code is written without seeing them."""
+
+    def __init__(self, generic: bool) -> None:
+        self.generic = generic
+
+    def hide(self, value: int) -> int:
+        """A stand-in for `value`, unless the kernel is specialised."""
+        if not self.generic:
+            return value
+        self.append(value)
+        return _HIDDEN + len(self) - 1
+
+    def launch(self, written: Launch, grid: Sequence[Span]) -> Launch:
+        """The launch, with these numbers, of the code that was `written` for their stand-ins."""
+        return Launch(written.source, [*self, *written.arguments], _tasks(grid))
+
+
+def bits(constant: Expr) -> int:
+    return int.from_bytes(np.array(constant.attr, constant.dtype.numpy).tobytes(), "little", signed=True)
+
+
+class KernelCode(Function):
+    """A kernel being written. Its numbers become constants, or arguments if it is generic.
+
+    Those arguments follow the `hidden` ones, which `Numbers` has.
+    """
+
+    def __init__(self, target: Target, buffers: int, generic: bool, hidden: int = 0) -> None:
         super().__init__(POINTER, POINTER, I64, POINTER)
         self.target, self.generic = target, generic
         self._words, slots, self._task, self.scratch = self.parameters
-        self._first_argument = 2 * buffers
+        self._first_hidden, self._first_argument = 2 * buffers, 2 * buffers + hidden
         self._arguments: list[Argument] = []
         self._tasks = 1
         self.buffers = [
@@ -51,7 +101,9 @@ class KernelCode(Function):
         ]
 
     def table(self, words: Sequence[Argument]) -> Value:
-        """The address of `words` among the arguments."""
+        """The address of `words` among the arguments. Stand-ins, if in order, are there already."""
+        if isinstance(words[0], int) and words[0] >= _HIDDEN:
+            return self._words + 8 * (self._first_hidden + words[0] - _HIDDEN)
         start = self._first_argument + len(self._arguments)
         self._arguments += words
         return self._words + 8 * start
@@ -59,31 +111,37 @@ class KernelCode(Function):
     def number(self, value: int) -> Int:
         return self.read(I64, self.table([value])) if self.generic else value
 
-    def constant(self, node: Expr, as_argument: bool = False) -> Value:
+    def revealed(self, value: int) -> Int:
+        """What a stand-in stands for. Any other number is itself."""
+        return self.number(value) if value >= _HIDDEN else value
+
+    def constant(self, node: Expr) -> Value:
         type = register_type(node.dtype)
-        bits = int.from_bytes(np.array(node.attr, node.dtype.numpy).tobytes(), "little", signed=True)
-        if as_argument:
-            return self.read(type, self.table([bits]))
-        return self.value(node.attr if type.is_float else bits, type)
+        if node.op == "argument":
+            return self.read(type, self.table([node.attr]))
+        return self.value(node.attr if type.is_float else bits(node), type)
 
     def routine(self, source: str) -> Value:
         """The address of code that many kernels share."""
         return self.read(POINTER, self.table([source]))
 
     def task_box(self, extents: Sequence[int], blocks: Sequence[int], order: Sequence[int]) -> Box:
-        """Makes a task of each block of a grid. Neighbouring tasks differ along the last axis of `order`."""
-        counts = [ceil_div(extent, block) for extent, block in zip(extents, blocks)]
-        self._tasks = math.prod(counts)
+        """Makes the tasks of `task_grid`."""
+        grid = task_grid(extents, blocks, order)
+        self._tasks = _tasks(grid)
+        return self.box(grid)
+
+    def box(self, grid: Sequence[Span]) -> Box:
+        """The block of the task that is running."""
         box: list[tuple[Int, Int]] = []
-        for axis, (extent, count) in enumerate(zip(extents, counts)):
-            if count == 1 and not self.generic:
-                box.append((0, extent))
+        for span in grid:
+            if span.parts == 1 and not self.generic:
+                box.append((0, span.extent))
                 continue
-            period = math.prod(counts[inner] for inner in order[order.index(axis) + 1 :])
-            block = self.number(blocks[axis])
-            begin = self._task // self.number(period) % self.number(count) * block
-            ragged = self.generic or extent % blocks[axis]
-            box.append((begin, self.minimum(begin + block, self.number(extent)) if ragged else begin + block))
+            extent, block, parts, period = map(self.number, span)
+            begin = self._task // period % parts * block
+            ragged = self.generic or span.extent % span.block
+            box.append((begin, self.minimum(begin + block, extent) if ragged else begin + block))
         return box
 
     def launch(self) -> Launch:

@@ -1,60 +1,60 @@
 """Elementwise kernels and reductions, as nests of loops with one vectorised axis."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 from adjoin.backend import REDUCTIONS, Access, Expr, Kernel, as_sum, identity
 from adjoin_cpu import vectors
 from adjoin_cpu.arithmetic import apply, from_memory, memory_type, register_type, to_memory
-from adjoin_cpu.ir import DOUBLE, I64, Value, Variable, round_up, times
-from adjoin_cpu.launch import SCRATCH_BYTES, STAGING_START, Box, KernelCode, Launch
+from adjoin_cpu.ir import DOUBLE, I64, Value, Variable, times
+from adjoin_cpu.launch import SCRATCH_BYTES, STAGING_START, Box, KernelCode, Launch, Numbers, task_grid
 from adjoin_cpu.layout import accesses, merged
+from adjoin_cpu.outline import KEPT_BYTES, Outline, Staging, kept_step, outline
 from adjoin_cpu.packing import fill_evenly
 from adjoin_cpu.passes import Pass, factors, is_float_sum, passes
 from adjoin_cpu.point import Place, Point
 from adjoin_cpu.schedule import Schedule, task_blocks
 from adjoin_cpu.target import CACHE_LINE, Target
-from adjoin_cpu.transpose import TRANSPOSE_PADDING, transpose_routine
+from adjoin_cpu.transpose import transpose_routine
 from adjoin_cpu.vectors import splat
-
-_SUM_BLOCK = 32
-"""How many terms a lane adds in their own precision, before their sum joins a float64 total."""
-_KEPT_BYTES = 129 << 10
-"""The room for one value of each term. Its size is odd, so that several do not share sets of the cache."""
 
 
 def as_loops(kernel: Kernel) -> Kernel:
     """`kernel` with as few axes as possible, and a `dot` written as a sum."""
-    return merged(kernel.rewritten(as_sum))
+    return merged(kernel.rewritten(as_sum) if any(node.op == "dot" for node in kernel.reductions) else kernel)
 
 
 def loops_launch(kernel: Kernel, plan: Schedule, target: Target, generic: bool) -> Launch:
-    blocks = task_blocks(kernel, plan)
-    code = KernelCode(target, len(kernel.buffers), generic)
-    Nest(code, kernel, plan, blocks, code.task_box(kernel.parallel, blocks, plan.order[: len(blocks)])).emit()
+    grid = task_grid(kernel.parallel, task_blocks(kernel, plan), plan.order[: len(kernel.parallel)])
+    numbers = Numbers(generic)
+    loops = outline(kernel, plan, grid, target, numbers)
+    return numbers.launch(_written(loops, target, generic, len(numbers)), grid)
+
+
+@lru_cache(maxsize=1024)
+def _written(loops: Outline, target: Target, generic: bool, hidden: int) -> Launch:
+    code = KernelCode(target, len(loops.kernel.buffers), generic, hidden)
+    Nest(code, loops).emit()
     return code.launch()
 
 
 class Nest:
-    """The loops of a kernel over one task's `box`, which is at most `blocks` large."""
+    """The loops of a kernel over one task's `box`."""
 
-    def __init__(
-        self, code: KernelCode, kernel: Kernel, plan: Schedule, blocks: Sequence[int], box: Box
-    ) -> None:
-        self.code, self.plan, self.point = code, plan, Point(code, kernel, plan)
+    def __init__(self, code: KernelCode, loops: Outline) -> None:
+        self.box = [*code.box(loops.grid), *((0, code.number(extent)) for extent in loops.kernel.reduced)]
+        self.code, self.outline, self.plan = code, loops, loops.plan
+        self.point = Point(code, loops.kernel, loops.plan)
         self.kernel = self.point.kernel
-        self.blocks = (*blocks, *kernel.reduced)
-        self.box = [*box, *((0, code.number(extent)) for extent in kernel.reduced)]
+        self.blocks = (*(span.block for span in loops.grid), *loops.kernel.reduced)
         self._kept: dict[Expr, int] = {}
 
     def emit(self) -> None:
         parallel = self.plan.order[: len(self.kernel.parallel)]
         tile = len(parallel) - 2 if self.plan.staged else len(parallel)
         for _ in self._loops(parallel[:tile], self.box):
-            start = STAGING_START
-            for access in self.plan.staged:
-                start = self._stage(access, start, *parallel[tile:])
+            for staging in self.outline.staging:
+                self._stage(staging, *parallel[tile:])
             for _ in self._loops(parallel[tile:], self.box):
                 self._parallel_point()
 
@@ -78,13 +78,10 @@ class Nest:
                     end.set(end.get() + lines * 8)
         return end.get()
 
-    def _stage(self, access: Access, start: int, across: int, along: int) -> int:
-        """Redirects `access` to a transposed copy at `start` in the scratch. Returns where that ends."""
+    def _stage(self, staging: Staging, across: int, along: int) -> None:
+        """Redirects a load to a transposed copy in the scratch."""
+        access, start, pitch = staging
         code, point, size = self.code, self.point, self.kernel.buffers[access.buffer].itemsize
-        pitch = round_up(self.blocks[along], TRANSPOSE_PADDING) * size
-        end = start + round_up(self.blocks[across], TRANSPOSE_PADDING) * pitch
-        if end > SCRATCH_BYTES:
-            return start
         (top, bottom), (left, right) = self.box[across], self.box[along]
         corner = [{across: top, along: left}.get(axis, at) for axis, at in enumerate(point.position)]
         source, copy, step = point.place(access), code.scratch + code.number(start), code.number(pitch)
@@ -93,7 +90,6 @@ class Nest:
         code.call(routine, copy, step, first, source.strides[along], *sizes)
         strides = [{across: step, along: size}.get(axis, 0) for axis in range(len(corner))]
         point.places[access] = Place(code.pin(copy + (0 - times(top, step) - times(left, size))), strides)
-        return end
 
     def _loops(self, axes: Sequence[int], box: Box) -> Iterator[None]:
         """Yields inside the loops over `axes`, once for each copy of the body."""
@@ -103,13 +99,11 @@ class Nest:
         code, point, axis, lanes = self.code, self.point, axes[0], self.plan.lanes
         begin, end = box[axis]
         if axis == self.plan.vector:
-            whole = self.kernel.shape[axis] % lanes == self.blocks[axis] % lanes == 0
-            whole &= not (code.generic and axis == 0)  # likely the batch, whose every size shares this code
-            for position, mask in vectors.strips(code, begin, end, lanes, whole):
+            for position, mask in vectors.strips(code, begin, end, lanes, self.outline.whole):
                 point.position[axis], point.mask = position, mask
                 yield from self._loops(axes[1:], box)
             point.mask = None
-        elif self.blocks[axis] == 1 and not code.generic:
+        elif self.blocks[axis] == 1:
             point.position[axis] = begin
             yield from self._loops(axes[1:], box)
         else:
@@ -119,24 +113,16 @@ class Nest:
         point.position[axis] = 0
 
     def _parallel_point(self) -> None:
-        kernel = self.kernel
-        can_keep = len(kernel.reduced) == 1 and self._kept_row(8) <= _KEPT_BYTES
-        for each in passes(kernel, (SCRATCH_BYTES - STAGING_START) // _KEPT_BYTES if can_keep else 0):
+        kernel, most_kept = self.kernel, (SCRATCH_BYTES - STAGING_START) // KEPT_BYTES
+        for each in passes(kernel, most_kept if self.outline.can_keep else 0):
             self._pass(each)
         stores = [store for store in kernel.stores if not kernel.at_every_point(store)]
         self.point.store(stores, self.point.evaluate([store.value for store in stores]))
 
-    def _kept_step(self, itemsize: int) -> int:
-        """The bytes between the kept values of neighbouring terms."""
-        return itemsize * (1 if self.plan.vector == len(self.kernel.parallel) else self.plan.lanes)
-
-    def _kept_row(self, itemsize: int) -> int:
-        return self._kept_step(itemsize) * (self.kernel.reduced[0] + self.plan.lanes)
-
     def _kept_address(self, node: Expr) -> Value:
         index = self._kept.setdefault(node, len(self._kept))
-        row = self.code.scratch + (STAGING_START + index * _KEPT_BYTES)
-        return row + times(self.point.position[-1], self._kept_step(node.dtype.itemsize))
+        row = self.code.scratch + (STAGING_START + index * KEPT_BYTES)
+        return row + times(self.point.position[-1], kept_step(self.kernel, self.plan, node.dtype.itemsize))
 
     def _pass(self, work: Pass) -> None:
         code, lanes = self.code, self.plan.lanes
@@ -146,12 +132,11 @@ class Nest:
             node: splat(code.constant(identity(node.op, node.dtype)), lanes) for node in work.reductions
         }
         running = {node: code.variable(start) for node, start in starts.items()}
-        long = math.prod(self.kernel.reduced) > _SUM_BLOCK * (lanes if across_lanes else 1)
-        long |= code.generic and len(axes) == 1  # a lone axis may be the batch: one kernel for all sizes
+        long = self.outline.sum_block
         zeros = code.value(0, DOUBLE.times(lanes))
         totals = {node: code.variable(zeros) for node in work.reductions if long and is_float_sum(node)}
 
-        for inner, box in self._sum_blocks(axes) if totals and axes else [(axes, self.box)]:
+        for inner, box in self._sum_blocks(axes, *long) if long and totals else [(axes, self.box)]:
             for _ in self._loops(inner, box):
                 self._visit(work, running, self.point.mask if across_lanes else None)
             for node, total in totals.items():
@@ -182,18 +167,10 @@ class Nest:
             code.store(splat(to_memory(values[node], node.dtype), lanes), self._kept_address(node))
         self.point.store(work.stores, values)
 
-    def _sum_blocks(self, axes: Sequence[int]) -> Iterator[tuple[Sequence[int], Box]]:
+    def _sum_blocks(self, axes: Sequence[int], cut: int, size: int) -> Iterator[tuple[Sequence[int], Box]]:
         """Yields inside loops that leave each lane one block of terms, and says which loops remain."""
-        code, lanes = self.code, self.plan.lanes
-        cut, steps = len(axes) - 1, 1
-        while cut:
-            extent = self.kernel.shape[axes[cut]]
-            inside = steps * (round_up(extent, lanes) // lanes if axes[cut] == self.plan.vector else extent)
-            if inside > _SUM_BLOCK:
-                break
-            cut, steps = cut - 1, inside
-        axis, box = axes[cut], list(self.box)
-        size, end = _SUM_BLOCK // steps * (lanes if axis == self.plan.vector else 1), self.box[axis][1]
+        code, axis, box = self.code, axes[cut], list(self.box)
+        end = self.box[axis][1]
         step, even = code.number(size), isinstance(end, int) and end % size == 0
         for _ in self._loops(axes[:cut], self.box):
             with code.loop(0, end, step) as begin:

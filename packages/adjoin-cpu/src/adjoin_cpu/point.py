@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from adjoin.backend import Access, Expr, Kernel, Store, approximate, approximate_mostly, dtypes, rewrite, walk
+from adjoin.backend import Access, Expr, Kernel, Store, approximate, approximate_mostly, rewrite, walk
 from adjoin_cpu import vectors
 from adjoin_cpu.arithmetic import (
     apply,
@@ -64,25 +64,14 @@ class Point:
         self.code, self.plan = code, plan
         self.position: list[Int] = [0] * len(kernel.shape)
         self.mask: Mask = None
-        self.given: dict[Expr, Value] = {}
+        self.given = {node: code.constant(node) for node in kernel.nodes if node.op == "argument"}
         """Arguments, and the results of reductions."""
         self.places: dict[Access, Place] = {}
         """An access that is entered here in advance does not use its buffer."""
-        self._strides: dict[tuple[int, ...], list[Int]] = {}
         self._runs: dict[str, Run] = {}
-        self.kernel = self._lowered(kernel)
-
-    def _lowered(self, kernel: Kernel) -> Kernel:
-        """`kernel` in the ops that `apply` has, with its constants as arguments if it is generic."""
-        if self.code.generic:
-            # Wide unsigned constants serve to mix bits, and LLVM needs them to pick cheap instructions.
-            fixed = dtypes.bool, dtypes.uint32, dtypes.uint64
-            constants = [node for node in kernel.nodes if node.op == "const" and node.dtype not in fixed]
-            arguments = {node: Expr("argument", node.dtype, attr=i) for i, node in enumerate(constants)}
-            self.given = {new: self.code.constant(old, as_argument=True) for old, new in arguments.items()}
-            kernel = kernel.rewritten(arguments.get)
         values = rewrite(rewrite((store.value for store in kernel.stores), _approximate), _contract)
-        return replace(kernel, stores=tuple(Store(s.access, v) for s, v in zip(kernel.stores, values)))
+        self.kernel = replace(kernel, stores=tuple(Store(s.access, v) for s, v in zip(kernel.stores, values)))
+        """In the ops that `apply` has."""
 
     def evaluate(self, roots: Sequence[Expr], known: Mapping[Expr, Value] | None = None) -> dict[Expr, Value]:
         """The values of `roots`, among others. Each is a scalar, unless it varies along the vector axis."""
@@ -105,19 +94,16 @@ class Point:
                 lanes = self._lane_addresses(self.address(place), step, value.type)
                 vectors.write(splat(value, self.plan.lanes), lanes, self.mask)
 
+    def steps(self, access: Access) -> list[Int]:
+        """Its strides in bytes."""
+        size = self.kernel.buffers[access.buffer].itemsize
+        return [self.code.revealed(stride) * size for stride in access.strides]
+
     def place(self, access: Access) -> Place:
         if access not in self.places:
             code, size = self.code, self.kernel.buffers[access.buffer].itemsize
-            if (key := (size, *access.strides)) not in self._strides:
-                along_lanes = spacings(code.target)
-                self._strides[key] = [
-                    stride * size
-                    if stride in (0, 1) or (axis == self.plan.vector and stride in along_lanes)
-                    else code.number(stride * size)
-                    for axis, stride in enumerate(access.strides)
-                ]
-            origin = code.buffers[access.buffer] + code.number(access.offset * size)
-            self.places[access] = Place(origin, self._strides[key])
+            origin = code.buffers[access.buffer] + code.revealed(access.offset) * size
+            self.places[access] = Place(origin, self.steps(access))
         return self.places[access]
 
     def address(self, place: Place, position: Sequence[Int] | None = None) -> Value:

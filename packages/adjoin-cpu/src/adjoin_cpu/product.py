@@ -3,16 +3,32 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
 
-from adjoin.backend import Access, Expr, Kernel
+from adjoin.backend import Access, DType, Expr, Kernel
 from adjoin_cpu import tiles
 from adjoin_cpu.contraction import Contraction
 from adjoin_cpu.ir import Int, Value, round_up, times
-from adjoin_cpu.launch import Box, KernelCode, Launch
-from adjoin_cpu.layout import regrouped, runs
+from adjoin_cpu.launch import KernelCode, Launch, Numbers, task_grid
+from adjoin_cpu.layout import accesses, regrouped, runs
 from adjoin_cpu.loops import Nest
+from adjoin_cpu.outline import Outline, outline
 from adjoin_cpu.point import Place
 from adjoin_cpu.schedule import blocks, schedule
+from adjoin_cpu.target import Target
+
+
+class _Side(NamedTuple):
+    """All that code depends on in an operand."""
+
+    dtype: DType
+    buffer: int
+    offset: int
+    """The bytes to the first term of the first row or column."""
+    batch_steps: tuple[int, ...]
+    axes: range
+    """Those of the epilogue that are its rows or columns."""
 
 
 def product_launch(dot: Contraction, generic: bool, threads: int) -> Launch:
@@ -29,12 +45,12 @@ def product_launch(dot: Contraction, generic: bool, threads: int) -> Launch:
     results = Access(buffers, (0,) * rows.start + _strides(row_blocks, pitch) + _strides(column_blocks, 1))
     epilogue = epilogue.rewritten(lambda _: None, lambda each: results if each.buffer == buffers else each)
 
-    code = KernelCode(dot.target, buffers, generic)
     axes = range(len(sizes))
     # With rows last, a thread's successive tasks share their packed columns.
     order = axes if plan.by_rows else [*axes[: rows.start], *axes[columns], *axes[rows]]
-    box = code.task_box(extents, sizes, order)
-    nest = Nest(code, epilogue, schedule(epilogue, dot.target, generic), sizes, box)
+    grid, numbers = task_grid(extents, sizes, order), Numbers(generic)
+    loops = outline(epilogue, schedule(epilogue, dot.target, generic), grid, dot.target, numbers)
+    sides = _side(dot, dot.left, axes[rows], numbers), _side(dot, dot.right, axes[columns], numbers)
     settings = tiles.Settings(dot.terms, plan.depth, plan.panel, pitch * size, plan.in_place, plan.resident)
     description = tiles.describe(
         settings,
@@ -43,18 +59,34 @@ def product_launch(dot: Contraction, generic: bool, threads: int) -> Launch:
         dot.walk(dot.left, dot.reduced),
         dot.walk(dot.right, dot.reduced),
     )
+    hidden = tuple(map(numbers.hide, description))
+    return numbers.launch(_written(loops, *sides, hidden, dot.target, generic, len(numbers)), grid)
+
+
+@lru_cache(maxsize=1024)
+def _written(
+    loops: Outline,
+    left: _Side,
+    right: _Side,
+    description: tuple[int, ...],
+    target: Target,
+    generic: bool,
+    hidden: int,
+) -> Launch:
+    buffers = len(loops.kernel.buffers) - 1
+    results = next(access for access in accesses(loops.kernel) if access.buffer == buffers)
+    code = KernelCode(target, buffers, generic, hidden)
+    nest = Nest(code, loops)
     code.call(
-        code.routine(tiles.multiply_routine(dot.target, dot.left.dtype, dot.right.dtype)),
+        code.routine(tiles.multiply_routine(target, left.dtype, right.dtype)),
         code.table(description),
         code.scratch,
         nest.list_lines(code.scratch + tiles.WANTED_START, tiles.MAX_WANTED, but=results),
-        _origin(code, dot, dot.left, box),
-        *_flat_range(code, extents[rows], box[rows]),
-        _origin(code, dot, dot.right, box),
-        *_flat_range(code, extents[columns], box[columns]),
+        *_block(nest, left),
+        *_block(nest, right),
     )
-    steps = [stride * size if stride in (0, 1) else code.number(stride * size) for stride in results.strides]
-    corner = sum(times(begin, step) for (begin, _), step in zip(box, steps))
+    steps = nest.point.steps(results)
+    corner = sum(times(begin, step) for (begin, _), step in zip(nest.box, steps))
     nest.point.places[results] = Place(code.pin(code.scratch + (tiles.RESULTS_START - corner)), steps)
     nest.emit()
     return code.launch()
@@ -81,21 +113,23 @@ def _strides(extents: Sequence[int], step: int) -> tuple[int, ...]:
     return tuple(step * math.prod(extents[axis + 1 :]) for axis in range(len(extents)))
 
 
-def _origin(code: KernelCode, dot: Contraction, operand: Expr, box: Box) -> Value:
-    """The address of the first term of the first row or column, in the task's batch."""
-    access: Access = operand.attr
+def _side(dot: Contraction, operand: Expr, axes: range, numbers: Numbers) -> _Side:
+    buffer, strides, offset = operand.attr
     size = operand.dtype.itemsize
-    offset = access.offset + sum((dot.kernel.shape[axis] - 1) * access.strides[axis] for axis in dot.reversed)
-    address = code.buffers[access.buffer] + code.number(offset * size)
-    for axis, (position, _) in zip(dot.batch, box):
-        address += times(position, code.number(access.strides[axis] * size))
-    return address
+    offset += sum((dot.kernel.shape[axis] - 1) * strides[axis] for axis in dot.reversed)
+    steps = tuple(numbers.hide(strides[axis] * size) for axis in dot.batch)
+    return _Side(operand.dtype, buffer, numbers.hide(offset * size), steps, axes)
 
 
-def _flat_range(code: KernelCode, extents: Sequence[int], box: Box) -> tuple[Int, Int]:
-    """The first point and the number of points of a box that is one run of its grid."""
+def _block(nest: Nest, side: _Side) -> tuple[Value, Int, Int]:
+    """An operand's address in the task's batch, the task's first row or column, and how many it has."""
+    code = nest.code
+    address = code.buffers[side.buffer] + code.number(side.offset)
+    for step, (position, _) in zip(side.batch_steps, nest.box):
+        address += times(position, code.number(step))
     start: Int = 0
     count: Int = 1
-    for extent, (begin, end) in zip(extents, box):
-        start, count = times(start, code.number(extent)) + begin, count * (end - begin)
-    return start, count
+    for axis in side.axes:
+        begin, end = nest.box[axis]
+        start, count = times(start, code.number(nest.kernel.shape[axis])) + begin, count * (end - begin)
+    return address, start, count

@@ -21,7 +21,7 @@ _SINGLE_INSTRUCTIONS = {"sqrt", "floor", "ceil", "trunc", "rint", "copysign"}
 
 
 class Schedule(NamedTuple):
-    order: list[int]
+    order: Sequence[int]
     """Every axis, from the outermost loop in. The parallel ones come first."""
     vector: int | None = None
     """The axis along which lanes lie."""
