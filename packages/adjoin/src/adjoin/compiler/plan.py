@@ -60,6 +60,9 @@ def compile_graph(
                 device.require(node.op.label(node.attrs), x.spec.dtype)
     builder = Builder(device, generic)
     outputs = _lower(builder, graph, specs)
+    if not builder.work and not updated and all(x.source.slot is not None for x in outputs):  # only views
+        program = Program((), tuple(array.spec.nbytes for array in builder.inputs), generic)
+        return Plan(device, program, len(specs), (), 0, _places(outputs))
     overwritten = {builder.inputs[i]: specs[i] for i in updated}
     results = [builder.copy(x) if x.source in overwritten else x for x in outputs[len(updated) :]]
     result_arrays = dict.fromkeys(x.source for x in results)
@@ -82,8 +85,13 @@ def compile_graph(
     arena = plan_memory(order, slack)
     sizes = [array.spec.nbytes for array in builder.inputs + fresh] + ([arena.size] if arena.size else [])
     program = Program(_steps(order, replaces, arena, len(sizes) - 1), tuple(sizes), generic)
-    places = tuple(Result(x.spec, x.source.root[0].slot, x.source.root[1] + x.offset) for x in results)
-    return Plan(device, program, len(specs), tuple(root.spec.nbytes for root in fresh), arena.size, places)
+    return Plan(
+        device, program, len(specs), tuple(root.spec.nbytes for root in fresh), arena.size, _places(results)
+    )
+
+
+def _places(results: Sequence[Value]) -> tuple[Result, ...]:
+    return tuple(Result(x.spec, x.source.root[0].slot, x.source.root[1] + x.offset) for x in results)
 
 
 def _lower(builder: Builder, graph: Graph, specs: Sequence[Spec]) -> list[Value]:

@@ -1,6 +1,7 @@
 """Ops, and what happens when one is called: it runs or is traced, and goes on the tape."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -8,6 +9,7 @@ import adjoin as aj
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.launch import Launch, launcher
 from adjoin.compiler.plan import compile_graph
+from adjoin.compiler.resizing import elementwise_plan
 from adjoin.core import tape
 from adjoin.core.caches import BoundedCache
 from adjoin.core.device import Device, mixed_devices
@@ -154,7 +156,10 @@ class Op:
         inputs = [Value(spec, None) for spec in signature.inputs]
         outputs = [Value(spec, None) for spec in signature.outputs]
         graph = Graph(inputs, [Node(self, inputs, signature.attrs, outputs)], outputs)
-        return launcher(compile_graph(graph, specs, signature.device, range(updated), generic=True))
+        plan = partial(compile_graph, graph, specs, signature.device, range(updated), generic=True)
+        if self.name == "pointwise" and len(outputs) == 1 and not updated:
+            return launcher(elementwise_plan(signature.attrs["formula"], specs, outputs[0].spec, plan))
+        return launcher(plan())
 
 
 def _listed(result: Any) -> list[Any]:
