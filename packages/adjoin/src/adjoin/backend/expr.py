@@ -97,16 +97,18 @@ def identity(reduction: str, dtype: DType) -> Expr:
 def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Every node under `roots` once, arguments first. The arguments of nodes that `stop` are left out."""
     done: dict[Expr, None] = {}
-    stack = [(root, False) for root in roots][::-1]
+    stack: list[Expr | None] = [*roots][::-1]
+    waiting: list[Expr] = []  # each has a None on the stack, below its arguments
     while stack:
-        node, expanded = stack.pop()
-        if node in done:
-            continue
-        if expanded or not node.args or (stop and stop(node)):
-            done[node] = None
-        else:
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
+        node = stack.pop()
+        if node is None:
+            done[waiting.pop()] = None
+        elif node not in done:
+            if not node.args or (stop and stop(node)):
+                done[node] = None
+            else:
+                waiting.append(node)
+                stack += None, *node.args[::-1]
     return list(done)
 
 
@@ -114,7 +116,7 @@ def levels(nodes: Iterable[Expr]) -> dict[Expr, int]:
     """For nodes in the order of `walk`, how many reductions must run one after another to give each."""
     found: dict[Expr, int] = {}
     for node in nodes:
-        found[node] = max((found[arg] for arg in node.args), default=0) + (node.op in REDUCTIONS)
+        found[node] = max(map(found.__getitem__, node.args), default=0) + (node.op in REDUCTIONS)
     return found
 
 
@@ -123,7 +125,7 @@ def rewrite(roots: Iterable[Expr], rule: Callable[[Expr], Expr | None]) -> list[
     roots = list(roots)
     new: dict[Expr, Expr] = {}
     for node in walk(roots):
-        args = tuple([new[arg] for arg in node.args])
+        args = tuple(map(new.__getitem__, node.args))
         rebuilt = node if args == node.args else Expr(node.op, node.dtype, args, node.attr)
         new[node] = rule(rebuilt) or rebuilt
     return [new[root] for root in roots]

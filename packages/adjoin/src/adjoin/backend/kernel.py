@@ -91,7 +91,7 @@ class Kernel:
         """The axes along which each expression varies."""
         found: dict[Expr, frozenset[int]] = {}
         for node in self.nodes:
-            axes = frozenset[int]().union(*(found[arg] for arg in node.args))
+            axes: frozenset[int] = frozenset().union(*map(found.__getitem__, node.args))
             if node.op == "axis":
                 axes = frozenset([node.attr])
             elif node.op == "load":

@@ -60,7 +60,7 @@ def weighted_sum(terms: Iterable[tuple[Expr, int]], constant: int = 0) -> Expr:
     return total
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True, unsafe_hash=True)  # never changed, but a frozen one takes three times as long to make
 class Index:
     """An integer that depends on the point."""
 
@@ -114,10 +114,13 @@ class Index:
     @property
     def bounds(self) -> tuple[int, int]:
         """The lowest and the highest value that it can have."""
-        reaches = [(size - 1) * weight for _, size, weight in (*self.digits, *self.computed)]
-        return self.constant + sum(r for r in reaches if r < 0), self.constant + sum(
-            r for r in reaches if r > 0
-        )
+        lowest = highest = self.constant
+        for _, size, weight in (*self.digits, *self.computed):
+            if weight < 0:
+                lowest += (size - 1) * weight
+            else:
+                highest += (size - 1) * weight
+        return lowest, highest
 
     @property
     def expr(self) -> Expr:
@@ -148,8 +151,10 @@ def combine(indices: Sequence[Index], weights: Sequence[int], constant: int = 0)
     computed: list[Computed] = []
     for index, factor in zip(indices, weights):
         if factor:
-            digits += [Digit(unit, size, weight * factor) for unit, size, weight in index.digits]
-            computed += [Computed(expr, size, weight * factor) for expr, size, weight in index.computed]
+            for unit, size, weight in index.digits:
+                digits.append(Digit(unit, size, weight * factor))
+            for expr, size, weight in index.computed:
+                computed.append(Computed(expr, size, weight * factor))
             constant += index.constant * factor
     return Index(merged(digits), tuple(computed), constant)
 
