@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import adjoin as aj
+from adjoin.compiler.resizing import elementwise_plan
 from adjoin.core import numbers
 from adjoin.core.caches import BoundedCache
 from adjoin.core.modes import is_tracing
@@ -170,3 +171,39 @@ def test_writes_to_late_rows(device, dtype, shape):
         expected[key] = x[key] = value
         np.testing.assert_array_equal(x, expected)
         np.testing.assert_array_equal(before if kept is None else kept, before)
+
+
+@pytest.mark.parametrize(
+    "operands",
+    [
+        lambda x, n: (x[:, :n].copy(), x[:, :n].copy()),
+        lambda x, n: (x[0, :n], x[1, 0]),
+        lambda x, n: (x[0, :n, :1], x[0, 0]),
+        lambda x, n: (x[:, :n], x[0, 0, 0]),
+        lambda x, n: (x[0, :n, 1::2], x[1, :n, ::2]),
+        lambda x, n: (x.reshape(-1)[n : 2 * n], x.reshape(-1)[:n].astype(aj.int8)),
+        lambda x, n: (x[0, :n].mT, x[0, :n, 0]),
+    ],
+)
+def test_an_elementwise_plan_for_other_rows_is_the_one_that_the_compiler_makes(device, operands, monkeypatch):
+    def checked(formula, specs, result, make):
+        plans.append((elementwise_plan(formula, specs, result, make), make()))
+        return plans[-1][0]
+
+    data, plans = aj.arange(2 * 20 * 6, dtype=aj.float32).reshape(2, 20, 6), []
+    pairs = [operands(data, n) for n in (2, 3, 6, 1, 0, 7, 20, 4)]
+    monkeypatch.setattr("adjoin.core.op.elementwise_plan", checked)
+    for function in aj.kernel(lambda a, b: a * 2 - b), aj.kernel(lambda a, b: a + 1):
+        for a, b in pairs:
+            function(a, b)
+    assert len(plans) == 2 * len(pairs)
+    assert all(quick == slow for quick, slow in plans)
+
+
+def test_an_elementwise_op_is_compiled_once_for_any_number_of_rows(device, monkeypatch):
+    function, bias = aj.kernel(lambda a, b: a * 2 - b), aj.ones(5)
+    batches = [aj.ones((2, n, 5)) for n in range(1, 9)]
+    function(batches[0], bias)
+    monkeypatch.setattr("adjoin.core.op.compile_graph", lambda *args, **kwargs: pytest.fail("planned"))
+    for x in batches:
+        np.testing.assert_array_equal(function(x, bias).numpy(), x.numpy())
