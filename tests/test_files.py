@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tracemalloc
 import zipfile
+import zlib
 from collections import OrderedDict
 from pathlib import Path
 
@@ -20,6 +21,7 @@ import safetensors.numpy
 import adjoin as aj
 from adjoin import nn, optim
 from adjoin.core import dtypes
+from adjoin.files.structure import _ROW, Checksum
 
 
 @pytest.fixture
@@ -438,3 +440,10 @@ def test_saving_again_keeps_links_and_permissions(path):
     link.symlink_to(path)
     aj.save(link, 2)
     assert (link.is_symlink(), path.stat().st_mode & 0o777, aj.load(path)) == (True, 0o640, 2)
+
+
+@pytest.mark.parametrize("size", [0, 5, 2 * _ROW - 1, 2 * _ROW, 2 * _ROW + 1, 3 * _ROW - 1, 11 * _ROW + 77])
+def test_the_checksum_is_zlibs_at_any_length(size):
+    data, checksum = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8), Checksum({})
+    checksum.add("w", data)
+    assert str(checksum) == f"{zlib.crc32(f'w U8 {size}'.encode() + data.tobytes()):08x}"

@@ -25,6 +25,23 @@ _VERSION_KEY, _NEST_KEY = "adjoin.version", "adjoin.nest"
 CHECKSUM_KEY = "adjoin.checksum"
 MAX_HEADER = 100_000_000  # safetensors reads no longer one
 _MAX_DEPTH = 64
+_ROW, _TAP = 2 * 91639, 2 * 41678
+"""CRC-32's polynomial divides `x**91639 + x**41678 + 1`, and so its 16th power: the same in these bytes."""
+
+
+def _crc32(data: NDArray[np.uint8], start: int) -> int:
+    """`zlib.crc32`, quicker: long data is first reduced modulo that trinomial, by XORs within the cache."""
+    if len(data) < 2 * _ROW:
+        return zlib.crc32(data.data, start)
+    head, ones = len(data) % _ROW, 2**32 - 1
+    rows = data[head:].reshape(-1, _ROW)
+    rest = rows[0].copy()
+    rest[:4].view("<u4")[0] ^= zlib.crc32(data[:head].data, start) ^ ones
+    for row in rows[1:]:
+        rest[-_TAP:] ^= rest[:_TAP]
+        rest[:-_TAP] ^= rest[_TAP:]
+        rest ^= row
+    return zlib.crc32(rest.data, ones)
 
 
 class Checksum:
@@ -36,7 +53,7 @@ class Checksum:
     def add(self, name: str, data: NDArray[Any]) -> None:
         """Takes in a tensor, which is in C order."""
         title = " ".join([name, CODES[dtypes.from_numpy(data.dtype)], *map(str, data.shape)])
-        self._sum ^= zlib.crc32(data.reshape(-1).view(np.uint8).data, zlib.crc32(title.encode()))
+        self._sum ^= _crc32(data.reshape(-1).view(np.uint8), zlib.crc32(title.encode()))
 
     def __str__(self) -> str:
         return f"{self._sum:08x}"
