@@ -67,11 +67,18 @@ def test_any_64_bits_are_divided_exactly_by_a_short_number(cpu):
     np.testing.assert_array_equal(got[-2:], np.divmod(a, b))
 
 
-@pytest.mark.parametrize("op", ["sin", "cos"])
+@pytest.mark.parametrize("op", ["sin", "cos", "tan"])
 def test_float64_angles_next_to_a_quarter_turn(cpu, op):
     x = np.concatenate([np.arange(1, 3000), np.geomspace(3000, 2**22, 9000).round()]) * (np.pi / 2)
     got = cpu.run(*elementwise([x], [call(op, load(0, dtypes.float64))]))[-1]
     np.testing.assert_array_max_ulp(got, [*map(getattr(math, op), x)], 3)
+
+
+def test_float64_powers_that_can_be_exact_are(cpu):
+    cases = [(n, power, n**power) for n in range(-300, 300) for power in range(54) if abs(n**power) < 2**53]
+    x, y, exact = np.array([*cases, *((n * n, 0.5, n) for n in range(3000))], np.float64).T.copy()
+    got = cpu.run(*elementwise([x, y], [call("pow", load(0, dtypes.float64), load(1, dtypes.float64))]))[-1]
+    np.testing.assert_array_equal(got, exact)
 
 
 def test_log10_is_exact_for_powers_of_ten(cpu):

@@ -30,15 +30,20 @@ def _split_exp(x: Term, offset: int) -> tuple[Term, Term]:
     return n * -form.ln2[1] + (n * -form.ln2[0] + x), shifted.view(form.integer)
 
 
-def _exp(x: Term) -> Term:
+def _exp(x: Term, rest: Term | None = None) -> Term:
+    """Given the `rest` that rounding took from `x`, it is accurate enough to keep exact results exact."""
     form = FORMATS[x.dtype]
     vanishes = x < form.exp_range[0]  # kept out of the products: underflow is slow on some processors
     r, k = _split_exp(x.op("min", form.exp_range[1]).unless(vanishes, 0), 2 * form.bias)
     # 2**n as two factors, since it may itself be denormal or too large.
     first = k.op("shr", 1).op("shl", form.fraction_bits)
     second = k.op("shl", form.fraction_bits) - first
-    result = _polynomial(r, (1, 1, *form.exp_series)) * first.view(x.dtype) * second.view(x.dtype)
-    return result.unless(vanishes, 0)
+    if rest is None:
+        size = _polynomial(r, (1, 1, *form.exp_series))
+    else:
+        line, curve = r + 1, r * r * _polynomial(r, form.exp_series)
+        size = line + (r - (line - 1) + (line + curve) * rest + curve)
+    return (size * first.view(x.dtype) * second.view(x.dtype)).unless(vanishes, 0)
 
 
 def _moderate_expm1(x: Term) -> Term:
@@ -154,8 +159,8 @@ def _sin(x: Term) -> Term:
     return _sine(x, 0).unless(x.op("eq", 0), x)
 
 
-def _pow(x: Term, y: Term) -> Term:
-    size = _exp(y * _log(abs(x))) if x.dtype is dtypes.float64 else _narrow_power(abs(x), y)
+def _pow(x: Term, y: Term, size: Term) -> Term:
+    """The signs and special cases, given the `size` of the result."""
     size = size.unless(abs(x).op("eq", 1) & y.op("eq", y), 1)
     result = size.unless(_is_odd(y), size.op("copysign", x))
     undefined = (x < 0) & (x > -math.inf) & (y.op("floor") < y)
@@ -234,27 +239,44 @@ def _long_log(x: Term) -> tuple[Term, Term]:
     return log, n * high - log + head * 2 + rest
 
 
-def _narrow_power(x: Term, y: Term) -> Term:
-    """For `x` of at least 0. The logarithm is kept in two parts, since `exp` magnifies its error."""
-    log, rest = _long_log(x)
+def _long_pow(x: Term, y: Term) -> Term:
+    """The logarithm is kept in two parts, since `exp` magnifies its error."""
+    log, rest = _long_log(abs(x))
     exact, small = _head(y) * log, (y - _head(y)) * log + y * rest
     power = exact + small
-    size = _exp(power)
-    rough = y * _log(x)
-    refined = size.unless(size < math.inf, size * (small - (power - exact)) + size)
-    return _exp(rough).unless(abs(rough) < 120, refined)
+    rough = y * abs(x).unless(abs(x) < math.inf, log).unless(x.op("eq", 0), -math.inf)
+    is_moderate = abs(rough) < FORMATS[x.dtype].bias
+    lost = x.like(0).unless(is_moderate, small - (power - exact))
+    return _pow(x, y, _exp(rough.unless(is_moderate, power), lost))
 
 
 # For float64, within limits.
 
 
-def _moderate_sine_and_cosine(x: Term) -> tuple[Term, Term]:
+def _moderate_angle(x: Term) -> tuple[Term, Term]:
+    """What is left of `|x|` after whole quarter turns, and their number."""
     rounder, left = 1.5 * 2**52, Fraction(2**199, _inverse_pi(200))
-    r, shifted = abs(x), abs(x) * (2 / math.pi) + rounder
+    shifted, parts = abs(x) * (2 / math.pi) + rounder, []
     for bits in 31, 63, 95, 160:  # pi / 2 in pieces so short that their multiples are exact
         piece = math.ldexp(int(left * 2**bits), -bits)
-        r, left = (shifted - rounder) * -piece + r, left - Fraction(piece)
-    return _in_quadrant(x, r, shifted.view(dtypes.int64), 18)
+        parts.append((shifted - rounder) * -piece)
+        left -= Fraction(piece)
+    exact = parts[0] + abs(x)
+    rounded = parts[1] + exact
+    return parts[3] + (parts[2] + (parts[1] + (exact - rounded)) + rounded), shifted.view(dtypes.int64)
+
+
+def _moderate_sine_and_cosine(x: Term) -> tuple[Term, Term]:
+    return _in_quadrant(x, *_moderate_angle(x), 18)
+
+
+def _moderate_tangent(x: Term) -> Term:
+    """`r + (sin(r) - r cos(r)) / cos(r)` rounds less than the plain quotient."""
+    r, quadrant = _moderate_angle(x)
+    cosine = [(-1) ** n / math.factorial(2 * n) for n in range(9)]
+    excess = [term / (2 * n + 3) / (2 * n + 1) for n, term in enumerate(cosine)]
+    t = r * r * r * (_polynomial(r * r, excess) / _polynomial(r * r, cosine)) + r
+    return t.unless(quadrant.op("and", 1).op("eq", 1), t.like(-1) / t) * x.like(1).op("copysign", x)
 
 
 def _log10(x: Term) -> Term:
@@ -281,7 +303,7 @@ _WIDENED: dict[str, Callable[..., Term]] = {
     "cos": lambda x: _sine(x, 0.5),
     "tan": lambda x: _sin(x) / _sine(x, 0.5),
     "log10": lambda x: _log(x) * math.log10(math.e),
-    "pow": _pow,
+    "pow": lambda x, y: _pow(x, y, _exp(y * _log(abs(x)))),
     "sinh": _sinh,
     "cosh": _cosh,
     "asinh": _asinh,
@@ -292,15 +314,18 @@ _WIDENED: dict[str, Callable[..., Term]] = {
 _NARROW: dict[str, Callable[..., Term]] = {
     "sin": lambda x: _sine_and_cosine(x)[0],
     "cos": lambda x: _sine_and_cosine(x)[1],
-    "pow": _pow,
+    "pow": _long_pow,
 }
 _MOSTLY: dict[str, tuple[Callable[..., Term], float]] = {
     **{name: (_WIDENED[name], 100) for name in ("sinh", "cosh", "atanh")},
     **{name: (_WIDENED[name], 2.0**500) for name in ("asinh", "acosh")},
     "sin": (lambda x: _moderate_sine_and_cosine(x)[0], 2**21),
     "cos": (lambda x: _moderate_sine_and_cosine(x)[1], 2**21),
+    "tan": (_moderate_tangent, 2**21),
     "log10": (_log10, math.inf),
+    "pow": (_long_pow, 64),
 }
+"""Each with the limit on the size of its last argument."""
 
 
 def approximate(node: Expr, float64: bool = True) -> Expr | None:
@@ -323,9 +348,9 @@ def approximate(node: Expr, float64: bool = True) -> Expr | None:
 def approximate_mostly(node: Expr) -> tuple[Expr, Expr] | None:
     """More functions of float64 in plain ops, each with the condition under which that is right.
 
-    The caller needs a library for the rest: huge angles, and results near the ends of the range.
+    The caller needs a library for the rest: huge angles, high powers, and results near the range's ends.
     """
     if node.dtype is not dtypes.float64 or node.op not in _MOSTLY:
         return None
-    x, (formula, limit) = Term(node.args[0]), _MOSTLY[node.op]
-    return formula(x).expr, (abs(x) < limit).expr
+    args, (formula, limit) = [*map(Term, node.args)], _MOSTLY[node.op]
+    return formula(*args).expr, (abs(args[-1]) < limit).expr
