@@ -272,3 +272,13 @@ def test_layers_start_as_in_pytorch(name, args):
     ours, theirs = both(name, *args)
     for pair in zip(ours.parameters(), theirs.parameters(), strict=True):
         assert_same_distribution(*pair)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 4), (7, 2), (2, 6), (9, 12), (23, 5)])
+def test_adaptive_max_pool_gives_each_cells_gradient_to_its_first_maximum(size):
+    rng = np.random.default_rng(0)
+    data, weights = rng.integers(3, size=(2, 3, 7, 6)).astype("f4"), rng.random((2, 3, *size), "f4")
+    x, theirs = aj.asarray(data, requires_grad=True), torch.tensor(data, requires_grad=True)
+    gradient = (F.adaptive_max_pool2d(x, size) * aj.asarray(weights)).sum().backward()[x]
+    (torch.nn.functional.adaptive_max_pool2d(theirs, size) * torch.tensor(weights)).sum().backward()
+    np.testing.assert_allclose(gradient.numpy(), theirs.grad.numpy(), rtol=1e-6)

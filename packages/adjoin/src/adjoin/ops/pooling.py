@@ -1,8 +1,10 @@
 """Pooling over images, and over signals as images of one row."""
 
 import math
+from collections.abc import Sequence
 
 from adjoin.core import dtypes
+from adjoin.core.device import Device
 from adjoin.core.op import Composite
 from adjoin.core.streamlining import streamlined
 from adjoin.core.tensor import Tensor
@@ -79,7 +81,7 @@ def _max_pool2d(x: Tensor, *, size: Pair, stride: Pair, padding: Pair) -> tuple[
         )
         first = rows.reshape(-1, 1, 1, 1, 1) * size[1] + columns.reshape(-1, 1, 1)
         chosen = maximum(chosen, to_dtype(first, chosen.dtype))
-    y = contiguous(to_dtype(best, x.dtype).squeeze(_WINDOW))
+    y = to_dtype(best, x.dtype).squeeze(_WINDOW)
     fits_a_byte = size[0] * size[1] < 256 and dtypes.uint8 in x.device.backend.dtypes
     return channels_first(y), contiguous(to_dtype(chosen, dtypes.uint8) if fits_a_byte else chosen)
 
@@ -240,19 +242,48 @@ def _adaptive_avg_pool2d(x: Tensor, *, size: Pair) -> Tensor:
     return to_dtype(y, x.dtype)
 
 
-@Composite
-def _adaptive_max_pool2d(x: Tensor, *, size: Pair) -> Tensor:
-    # Cells may overlap and differ in size. Each is laid out at the largest size, repeating its last element.
-    y, window = channels_last(x), []
+def _widest_cell(length: int, count: int) -> int:
+    return max(-(-(i + 1) * length // count) - i * length // count for i in range(count))
+
+
+def _cell_places(length: int, count: int, device: Device) -> tuple[Tensor, Tensor]:
+    """A row for each cell: as many places from its first on as the widest has, and its own last place."""
+    cells = iota(size=count, device=device)[:, None]
+    places = cells * length // count + iota(size=_widest_cell(length, count), device=device)
+    return places, ((cells + 1) * length - 1) // count
+
+
+def _in_cells(y: Tensor, size: Sequence[int]) -> Tensor:
+    """Channels-last images with cells side by side. Each is as wide as the widest, and repeats its end."""
     for axis, count in enumerate(size, 1):
-        length = y.shape[axis]
-        window.append(max(-(-(i + 1) * length // count) - i * length // count for i in range(count)))
-        if length % count:
-            cells = iota(size=count, device=x.device)[:, None]
-            places = cells * length // count + iota(size=window[-1], device=x.device)
-            index = minimum(places, ((cells + 1) * length - 1) // count).reshape(-1)
+        if y.shape[axis] % count:
+            index = minimum(*_cell_places(y.shape[axis], count, y.device)).reshape(-1)
             y = gather(y, broadcast_to(index, y.shape[:axis] + index.shape), batch=axis)
-    return _max_pool2d(channels_first(y), size=tuple(window), stride=tuple(window), padding=(0, 0))
+    return y
+
+
+@Composite
+def _adaptive_max_pool2d(x: Tensor, *, size: Pair) -> list[Tensor]:
+    window = tuple(map(_widest_cell, x.shape[2:], size))
+    cells = channels_first(_in_cells(channels_last(x), size))
+    return _max_pool2d.apply([cells], {"size": window, "stride": window, "padding": (0, 0)})
+
+
+@_adaptive_max_pool2d.gradient
+def _(g: Tensor, out: list[Tensor], x: Tensor, size: Pair) -> Tensor:
+    # The cells that hold a pixel are those that it would hold, were the result pooled to the image's size.
+    image, places, counts = x.shape[2:], [], []
+    for length, count in zip(image, size):
+        cells, last = _cell_places(count, length, x.device)
+        places.append(iota(size=length, device=x.device)[:, None] - cells * length // count)
+        counts.append(cells <= last)
+    place = places[0][..., None, None] * _widest_cell(image[1], size[1]) + places[1]
+    place = to_dtype(where(counts[0][..., None, None] & counts[1], place, -1), dtypes.int32)[..., None]
+    chosen, terms = (
+        _in_cells(y, image).reshape(len(x), *place.shape[:-1], x.shape[1])
+        for y in (to_dtype(out[1].squeeze(_WINDOW), dtypes.int32), channels_last(g))
+    )
+    return channels_first(contiguous(where(chosen == place, terms, 0).sum(_WINDOW)))
 
 
 def _adaptive(kind: str, rank: int, x: Tensor, output_size: Setting) -> Tensor:
