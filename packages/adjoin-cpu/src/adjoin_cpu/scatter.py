@@ -22,15 +22,15 @@ def scatter_launch(scatter: Scatter, target: Target, generic: bool) -> Launch:
     code = KernelCode(target, 3, generic)
     batches, (first_row, end_row) = code.task_box(extents, blocks, (0, 1))
     destination, indices, source = code.buffers
-    rows, count, width = map(code.number, (scatter.rows, scatter.count, scatter.width))
+    rows, count = code.number(scatter.rows), code.number(scatter.count)
+    width = 1 if scatter.width == 1 else code.number(scatter.width)
     lanes = 1 if scatter.width == 1 else target.lanes
     type = memory_type(scatter.dtype).times(lanes)
     with code.loop(*batches) as batch, code.loop(0, count) as i:
-        item = code.value(batch * count + i)
-        row = code.read(I64, indices + item * 8)
-        with code.when((row > first_row - 1) & (row < end_row)):
+        row = code.read(I64, indices + batch * count * 8 + i * 8)
+        with code.when(code.compare("icmp ult", row - first_row, end_row - first_row)):
             to = destination + (row + batch * rows) * width * type.size
-            of = source + item * width * type.size
+            of = source + (batch * count + i) * width * type.size
             for at, mask in [(0, None)] if lanes == 1 else vectors.strips(code, 0, width, lanes):
                 value = vectors.read(type, of + at * type.size, mask)
                 if scatter.accumulate:
