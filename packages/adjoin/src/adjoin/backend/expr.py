@@ -97,7 +97,8 @@ def identity(reduction: str, dtype: DType) -> Expr:
 def walk(roots: Iterable[Expr], stop: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Every node under `roots` once, arguments first. The arguments of nodes that `stop` are left out."""
     done: dict[Expr, None] = {}
-    stack: list[Expr | None] = [*roots][::-1]
+    stack: list[Expr | None] = [*roots]
+    stack.reverse()
     waiting: list[Expr] = []  # each has a None on the stack, below its arguments
     while stack:
         node = stack.pop()
