@@ -125,7 +125,8 @@ class DataLoader:
 
         # Threads would not help tensors, and could meet an error of the training thread's device.
         on_host = all(isinstance(column, np.ndarray) for column in self._columns)
-        for length, chunks in _prefetched(gather, _parts(order, rows), _GATHERERS * on_host):
+        threads = _GATHERERS if on_host and len(order) > rows else 0  # one chunk has nothing to overlap
+        for length, chunks in _prefetched(gather, _parts(order, rows), threads):
             spans = [(start, min(size, length - start)) for start in range(0, length, size)]
             yield from _abreast(self._nested([[_piece(chunk, *span) for span in spans] for chunk in chunks]))
 
