@@ -263,10 +263,11 @@ def _in_cells(y: Tensor, size: Sequence[int]) -> Tensor:
 
 
 @Composite
-def _adaptive_max_pool2d(x: Tensor, *, size: Pair) -> list[Tensor]:
+def _adaptive_max_pool2d(x: Tensor, *, size: Pair) -> tuple[Tensor, Tensor]:
     window = tuple(map(_widest_cell, x.shape[2:], size))
     cells = channels_first(_in_cells(channels_last(x), size))
-    return _max_pool2d.apply([cells], {"size": window, "stride": window, "padding": (0, 0)})
+    y, chosen = _max_pool2d.apply([cells], {"size": window, "stride": window, "padding": (0, 0)})
+    return y, to_dtype(chosen, dtypes.int32)  # one dtype for images of any size, which an export needs
 
 
 @_adaptive_max_pool2d.gradient
@@ -281,7 +282,7 @@ def _(g: Tensor, out: list[Tensor], x: Tensor, size: Pair) -> Tensor:
     place = to_dtype(where(counts[0][..., None, None] & counts[1], place, -1), dtypes.int32)[..., None]
     chosen, terms = (
         _in_cells(y, image).reshape(len(x), *place.shape[:-1], x.shape[1])
-        for y in (to_dtype(out[1].squeeze(_WINDOW), dtypes.int32), channels_last(g))
+        for y in (out[1].squeeze(_WINDOW), channels_last(g))
     )
     return channels_first(contiguous(where(chosen == place, terms, 0).sum(_WINDOW)))
 
