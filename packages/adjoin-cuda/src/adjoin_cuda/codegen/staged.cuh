@@ -7,6 +7,15 @@ template <int PITCH> INLINE u32 swizzled(u32 line, u32 place) {
     return line * PITCH + (place ^ line / (8 / PIECES) % PIECES * 8);
 }
 
+// As `copy_async`, for a piece that may pass its array's `end`. The card would read only `count` bytes of it,
+// but memcheck takes it to read all.
+template <int SIZE, bool reused>
+INLINE void copy_async(u16* target, const u16* source, u32 count, const u16* end) {
+    if (source + SIZE / 2 <= end) return copy_async<SIZE, reused>(target, source, count);
+#pragma unroll 1
+    for (u32 i = 0; i < SIZE / 2; i++) target[i] = 2 * i < count ? source[i] : 0;
+}
+
 // A half-precision operand in shared memory. Its lines run along the inner axis, or with `across` along its
 // rows.
 template <int PITCH, bool across> struct Shared {

@@ -95,6 +95,14 @@ class Staged:
         count, length = self._lines(frame.tiling)[which]
         per_line, last = length // _PIECE, shape.kernel.reduced[-1]
         reused = len(side.axes) + len(shape.inner_axes) > 2  # such as a convolution's windows, which overlap
+        access, may_end_early = (
+            side.load.attr,
+            last != self._extents[-1] or (code.generic and any(self._along)),
+        )
+        end = ""
+        if along and may_end_early:
+            reach = sum(max(stride, 0) * (n - 1) for stride, n in zip(access.strides, shape.kernel.shape))
+            end = f", a.p{access.buffer} + {code.number(access.offset + reach + 1)}"
         for first in range(0, count, threads // per_line):
             line = code.let("u32", f"{first} + threadIdx.x / {per_line}")
             place = code.let("u32", f"threadIdx.x % {per_line} * {_PIECE}")
@@ -106,7 +114,7 @@ class Staged:
                 )
                 inner = code.unravel(k, self._extents)
                 size = "16"
-                if last != self._extents[-1] or (code.generic and any(self._along)):
+                if may_end_early:
                     left = code.let(code.index, f"{code.number(last)} - {inner[-1]}")
                     size = (
                         f"2 * smaller<{scalars.ctype(code.index)}>({left}, 8)"
@@ -114,8 +122,8 @@ class Staged:
                         else f"16 * ({left} > 0)"
                     )
                     inner[-1] = code.let(code.index, f"{left} > 0 ? {inner[-1]} : 0")
-                source = frame.point({**rows, **dict(zip(shape.inner_axes, inner))}).address(side.load.attr)
+                source = frame.point({**rows, **dict(zip(shape.inner_axes, inner))}).address(access)
                 target = f"{start} + swizzled<{length}>({line}, {place})"
                 code.add(
-                    f"copy_async<16, {int(reused)}>({target}, {source}, {inside or 'true'} ? {size} : 0);"
+                    f"copy_async<16, {int(reused)}>({target}, {source}, {inside or 'true'} ? {size} : 0{end});"
                 )
