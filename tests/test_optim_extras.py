@@ -69,3 +69,17 @@ def test_a_schedule_follows_a_model_to_another_device(wrap, device):
     for _ in range(4):
         step()
     assert (model.bias.item(), schedule.last_epoch) == (-1.875, 4)
+
+
+def test_a_schedule_resumes_at_the_very_rate_that_a_compiled_step_left():
+    def made():
+        opt = optim.SGD([nn.Parameter(aj.zeros(1, dtype=dtype))], lr=0.1)
+        return optim.lr_scheduler.ExponentialLR(opt, 0.937)
+
+    dtype = aj.float64 if aj.float64 in aj.device().backend.dtypes else aj.float32
+    schedule, resumed = made(), made()
+    step = aj.compile(schedule.step)
+    for _ in range(30):
+        step()
+        resumed.load_state_dict(schedule.state_dict())
+        assert resumed.get_last_lr() == schedule.get_last_lr()

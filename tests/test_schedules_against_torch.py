@@ -42,6 +42,8 @@ def test_rates(name, compiled):
 
     _, resumed = build(name, optim, lambda: nn.Parameter(aj.zeros(())))
     resumed.load_state_dict(ours.state_dict())
+    assert resumed.get_last_lr() == ours.get_last_lr()
+    their_opt.step(), theirs.step(), resumed.step()
     np.testing.assert_allclose(resumed.get_last_lr(), theirs.get_last_lr(), rtol=1e-9, atol=1e-12)
 
 

@@ -267,5 +267,5 @@ def test_a_large_mask_selects_as_in_numpy(share):
     np.testing.assert_array_equal(x[key].numpy(), data[mask])
     np.testing.assert_array_equal(aj.stack(aj.nonzero(key)).numpy(), np.nonzero(mask))
     # The way of devices with memory of their own, on any device.
-    places, count = aj.ops.indexing._places_and_count.apply([key], {})
+    places, count = aj.ops.indexing.places_and_count.apply([key], {})
     np.testing.assert_array_equal(places.numpy()[: count.item()], np.flatnonzero(mask))

@@ -124,6 +124,5 @@ class Staged:
                     inner[-1] = code.let(code.index, f"{left} > 0 ? {inner[-1]} : 0")
                 source = frame.point({**rows, **dict(zip(shape.inner_axes, inner))}).address(access)
                 target = f"{start} + swizzled<{length}>({line}, {place})"
-                code.add(
-                    f"copy_async<16, {int(reused)}>({target}, {source}, {inside or 'true'} ? {size} : 0{end});"
-                )
+                size = f"{inside or 'true'} ? {size} : 0"
+                code.add(f"copy_async<16, {int(reused)}>({target}, {source}, {size}{end});")

@@ -83,19 +83,21 @@ class LRScheduler:
         return [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self.last_epoch, "base_lrs": list(self.base_lrs)}
+        return {"last_epoch": self.last_epoch, "base_lrs": list(self.base_lrs), "lrs": self.get_last_lr()}
 
     @uninterrupted
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continues a schedule that was built with the same arguments."""
         step, bases = entries(self, state, "last_epoch", "base_lrs")
         step, bases = int(step), [float(base) for base in bases]
-        if len(bases) != len(self.base_lrs):
-            raise ValueError(
-                f"load_state_dict: the state is for {len(bases)} groups, not {len(self.base_lrs)}"
-            )
+        # A compiled step works out its rates on the device, which may round them otherwise than `rate` does.
+        rates = [float(rate) for rate in state.get("lrs") or [self.rate(base, step) for base in bases]]
+        for count in {len(bases), len(rates)} - {len(self.base_lrs)}:
+            raise ValueError(f"load_state_dict: the state is for {count} groups, not {len(self.base_lrs)}")
         self.base_lrs = bases
         self._go_to(step)
+        for group, rate in zip(self.optimizer.param_groups, rates):
+            group["lr"] = rate
 
 
 def _positive(schedule: LRScheduler, name: str, steps: int) -> int:

@@ -35,6 +35,8 @@ class Op:
 
     spans_devices = False
     """Whether its result is on another device, so that no program can hold it."""
+    is_elementwise = False
+    """Whether each result depends only on the operands at its place, so that shapes can share plans."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -157,8 +159,8 @@ class Op:
         outputs = [Value(spec, None) for spec in signature.outputs]
         graph = Graph(inputs, [Node(self, inputs, signature.attrs, outputs)], outputs)
         plan = partial(compile_graph, graph, specs, signature.device, range(updated), generic=True)
-        if self.name == "pointwise" and len(outputs) == 1 and not updated:
-            return launcher(elementwise_plan(signature.attrs["formula"], specs, outputs[0].spec, plan))
+        if self.is_elementwise and len(outputs) == 1 and not updated:
+            return launcher(elementwise_plan((self, *signature.attrs.items()), specs, outputs[0].spec, plan))
         return launcher(plan())
 
 

@@ -79,6 +79,8 @@ def _evaluate(expr: Expr, operands: Sequence[Value], read: Read, at: Position) -
 
 
 class _Pointwise(Op):
+    is_elementwise = True
+
     def label(self, attrs: Attrs) -> str:
         return str(attrs["formula"].name)
 
