@@ -144,6 +144,8 @@ def test_attention_fits_the_least_shared_memory_of_a_card_with_tensor_cores(part
     for sizes in (64, 64), (72, 128), (128, 128):
         work = codegen.Attention(part, aj.float16, 1, 1, 4096, 4096, sizes, True, 1.0, ())
         assert codegen.generate(work, codegen.Target(86, 80), generic=False).shared <= 99 * 1024
+        floats = work._replace(dtype=aj.float32)  # only for cards with more
+        assert codegen.generate(floats, codegen.Target(80, 108), generic=False).shared <= 163 * 1024
 
 
 def test_the_pool_gives_way_when_the_driver_has_no_memory(backend):

@@ -5,6 +5,7 @@ import pytest
 
 import adjoin as aj
 from adjoin.backend import dtypes
+from adjoin.ops.indexing import places_and_count
 
 both_modes = pytest.mark.parametrize(
     "run", [lambda function: function, aj.compile], ids=["eager", "compiled"]
@@ -126,3 +127,23 @@ def test_the_places_of_a_mask_too_long_for_the_host(card, share):
     mask = np.random.default_rng(0).random((515, 257)) < share
     for found, expected in zip(aj.nonzero(aj.asarray(mask, device=card).mT), mask.T.nonzero(), strict=True):
         np.testing.assert_array_equal(found.numpy(), expected)
+
+
+@pytest.mark.parametrize("dtype", [aj.float16, aj.float64], ids=str)
+def test_compiles_for_the_oldest_card_and_fits_its_shared_memory(dtype):
+    from adjoin_cuda import tasks
+    from adjoin_cuda.offline import OfflineBackend
+
+    backend, shared = OfflineBackend("sm_75"), []
+
+    def noting(program, fixed, link=backend.link):
+        routines = [task.work[0] for task in tasks.lower(program, backend.target)]
+        shared.extend(routine.shared for routine in routines if routine.kind in ("sort", "scan"))
+        return link(program, fixed)
+
+    backend.link = noting
+    x = aj.ones(20_000, dtype=dtype, device=aj.Device("offline", backend), requires_grad=True)
+    aj.cumulative_prod(aj.sort(x)).sum().backward()
+    places_and_count.apply([x > 0], {})
+    backend.synchronize()
+    assert 0 < max(shared) <= 48 * 1024
