@@ -142,7 +142,7 @@ def test_compiles_for_the_oldest_card_and_fits_its_shared_memory(dtype):
         return link(program, fixed)
 
     backend.link = noting
-    x = aj.ones(20_000, dtype=dtype, device=aj.Device("offline", backend), requires_grad=True)
+    x = aj.asarray(np.ones(20_000), dtype=dtype, device=aj.Device("offline", backend), requires_grad=True)
     aj.cumulative_prod(aj.sort(x)).sum().backward()
     places_and_count.apply([x > 0], {})
     backend.synchronize()

@@ -141,7 +141,8 @@ struct InFloats : AtOnce {
         template <class Source>
         INLINE void load(Source& rows, int row, int column) {
             u32 words[4];
-            load_matrices<false>(words, (u16*)rows.at(row + threadIdx.x % 16, column + threadIdx.x / 16 % 2 * 4));
+            row += threadIdx.x % 16, column += threadIdx.x / 16 % 2 * 4;
+            load_matrices<false>(words, (u16*)rows.at(row, column));
 #pragma unroll
             for (int i = 0; i < 4; i++) set(i, bitcast<float>(words[i]));
         }

@@ -88,7 +88,8 @@ INLINE void scatter(void* target, const i64* index, const void* source, i64 warp
             __syncwarp();
             if constexpr (narrow)
                 apply_by_lanes<T, accumulate>((T*)target + b * rows * width, index,
-                                              (const T*)source + b * count * width, rows, width, queue, queued);
+                                              (const T*)source + b * count * width, rows, width, queue,
+                                              queued);
             else if (column < width)
                 apply_rows<T, V, accumulate>((Pack<T, V>*)target + b * rows * width + column, index,
                                              (const Pack<T, V>*)source + b * count * width + column, width,

@@ -21,7 +21,7 @@ struct alignas(2 * sizeof(Key)) Item {
     Key key;
 
     static INLINE Item last() { return {~0u, ~Key(0)}; }
-    INLINE bool operator<(Item other) const { return key != other.key ? key < other.key : place < other.place; }
+    INLINE bool operator<(Item x) const { return key != x.key ? key < x.key : place < x.place; }
     INLINE void put(Item* target) const { *target = *this; }
     INLINE void put(i64* target) const { *target = place; }
 };
