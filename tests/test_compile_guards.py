@@ -1013,3 +1013,20 @@ def test_a_trace_does_not_keep_an_argument_that_it_returned():
     reference = weakref.ref(f(items)[0])
     del items
     assert reference() is None
+
+
+def test_state_that_a_first_call_makes_is_itself_beside_a_returned_argument():
+    class Holder:
+        inner = None
+
+    @aj.compile
+    def f(items):
+        if holder.inner is None:
+            holder.inner = Holder()
+            holder.inner.log = []
+        return items, holder.inner.log
+
+    holder, items = Holder(), [aj.ones(1)]
+    for _ in range(3):
+        given, log = f(items)
+        assert given is items and log is holder.inner.log

@@ -269,3 +269,9 @@ def test_a_large_mask_selects_as_in_numpy(share):
     # The way of devices with memory of their own, on any device.
     places, count = aj.ops.indexing.places_and_count.apply([key], {})
     np.testing.assert_array_equal(places.numpy()[: count.item()], np.flatnonzero(mask))
+
+
+def test_the_direction_of_a_sort_may_be_a_bool_of_numpy():
+    x, yes = aj.asarray([2, 9, 4, 1, 7, 0, 3]), np.True_
+    assert aj.argsort(x, descending=yes)[0].item() == aj.topk(x, 1, largest=yes).indices.item() == 1
+    assert aj.sort(x, descending=yes)[0].item() == 9

@@ -151,9 +151,20 @@ def test_attention_with_very_low_scores(card, heads, queries, keys):
 def test_float32_attention_treats_infinities_and_nan_as_its_definition_does(card):
     q, k, v = np.random.default_rng(0).uniform(0.5, 1, (3, 1, 2, 40, 16)).astype(np.float32)
     q[0, 0, 3, 1], k[0, 0, 5, 2], v[0, 1, 7, 4] = np.uint32(0x7FFFFFFF).view(np.float32), -np.inf, np.inf
+    v[0, 0, 9, 3] = np.finfo(np.float32).min
     found, expected = (
         F.scaled_dot_product_attention(*(aj.asarray(x, device=device) for x in (q, k, v))).numpy()
         for device in (card, "cpu")
     )
     assert (np.isnan(expected).sum(), np.isinf(expected).sum()) == (16, 40)
     np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("size", [100, 10_000])
+def test_float32_attention_has_whole_weights_at_any_size_of_score(card, size):
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 48, 64), np.float32) * size
+    q[0, 0], k[0, 0] = size, -size
+    q, k, v = (aj.asarray(x, device=card, requires_grad=True) for x in (q, k, v))
+    gradient = F.scaled_dot_product_attention(q, k, v).sum().backward()[v].numpy()
+    np.testing.assert_allclose(gradient[0, 0], 1, rtol=1e-6)
+    np.testing.assert_allclose(gradient[0, 1].sum(0), 48, rtol=1e-6)

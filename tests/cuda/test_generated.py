@@ -390,7 +390,7 @@ def test_compiles(arch, generic):
 def test_compiles_attention_for_sm_90(part, size, dtype):
     from adjoin_cuda.compiler import Compiler
 
-    names = "q", "k", "v", "out", "lse", "mask", "g", "to_q", "to_k", "to_v", "mean"
+    names = "q", "k", "v", "out", "lse", "mask", "g", "to_q", "to_k", "to_v", "mean", "share"
     arrays = tuple((name, (8000, 800, 8, 1)) for name in names)
     work = codegen.Attention(part, dtype, 2, 3, 100, 70, (size, size), True, 0.5, arrays)
     assert all(Compiler(90).binaries([codegen.assemble([codegen.generate(work, H100, False)]).source]))

@@ -325,3 +325,9 @@ def test_bad_arguments(changes, kind, message, tmp_path, monkeypatch):
     with pytest.raises(kind, match=message):
         export(**{"model": nn.Linear(4, 2), "example_inputs": aj.ones((3, 4)), "path": "m.onnx", **changes})
     assert list(tmp_path.iterdir()) == []
+
+
+def test_long_reductions_take_free_axes(exported):
+    factors, whole = aj.ones((2, 9000)), aj.random.randint(0, 2**64, (3, 2**20), dtype=aj.uint64)
+    exported(lambda x: x.prod(1), factors, {"x": [1]}).check(1 + aj.eye(2, 50_000))
+    exported(lambda x: x.argmax(1), whole[:2]).check(whole)

@@ -66,12 +66,14 @@ def claim(
     batch, heads = q.shape[:2]
     part: Literal["gradients", "forward"] = "gradients" if backward else "forward"
     work = Attention(part, q.dtype, batch, heads, queries, keys, sizes, causal, scale, members)
-    refs = tuple(Ref(i, 0) for i in range(len(arrays) + 1))
-    if not (backward and is_large):
-        return External(op, Recipe([[(work, refs[:-1])]]), wanted, results)
-    work = work._replace(arrays=(*members, ("mean", dense((batch, heads, queries, 1)))))
+    refs = tuple(Ref(i, 0) for i in range(len(arrays)))
+    if not backward or (is_half and not is_large):
+        return External(op, Recipe([[(work, refs)]]), wanted, results)
+    size, between = 4 * batch * heads * queries, ["mean"] if is_half else ["mean", "share"]
+    work = work._replace(arrays=(*members, *((name, dense((batch, heads, queries, 1))) for name in between)))
+    refs += tuple(Ref(len(arrays), i * size) for i in range(len(between)))
     recipe = Recipe([[(work._replace(part="queries"), refs)], [(work._replace(part="keys"), refs)]])
-    return External(op, recipe, wanted, results, 4 * batch * heads * queries)
+    return External(op, recipe, wanted, results, size * len(between))
 
 
 def _pays_in_float32(target: Target, q: Operand, keys: int) -> bool:

@@ -11,7 +11,7 @@ INLINE float quick_exp(float x) {
 }
 
 // D and DV are the head sizes, rounded up. With `in_turn`, the queries' gradients are a launch of their own,
-// which leaves `mean` for that of the keys.
+// which leaves `mean` and `share` for that of the keys.
 template <int D, int DV, int TILE, bool causal, bool masked, bool in_turn, class Cores>
 struct Attention {
     using Element = typename Cores::Element;
@@ -23,6 +23,7 @@ struct Attention {
     float scale;
     Heads<Element> q, k, v, out;
     Heads<float> lse, mean;  // `mean` is g . out: the mean of g . v under the query's weights
+    Heads<float> share;      // with `Cores::exact`, the factor that undoes the rounding of a large `lse`
     Heads<bool> mask;
     Heads<Element> g, to_q, to_k, to_v;
 
@@ -39,6 +40,7 @@ struct Attention {
         u32 head = block / together / tiles * together + block % together, b = head / heads, h = head % heads;
         q.select(b, h), k.select(b, h), v.select(b, h), out.select(b, h), lse.select(b, h), mask.select(b, h);
         g.select(b, h), to_q.select(b, h), to_k.select(b, h), to_v.select(b, h), mean.select(b, h);
+        share.select(b, h);
         return (backwards ? tiles - 1 - tile : tile) * OWN;
     }
 
@@ -93,7 +95,7 @@ struct Attention {
         Rows<ROWS, D> q;
         Rows<ROWS, DV> g;
         Rows<with_out ? ROWS : 1, DV> out;
-        float lse[ROWS], mean[ROWS];
+        float lse[ROWS], mean[ROWS], share[ROWS];
 
         INLINE void fetch(const Attention& a, int first) {
             fetch_rows<BLOCK, ROWS, D>(q, a.q, first, a.queries, a.d);
@@ -103,6 +105,7 @@ struct Attention {
             int query = smaller<int>(first + threadIdx.x, a.queries - 1);
             copy_async<4, true>(lse + threadIdx.x, a.lse.at + query, 4);
             if (!with_out) copy_async<4, true>(mean + threadIdx.x, a.mean.at + query, 4);
+            if (!with_out && Cores::exact) copy_async<4, true>(share + threadIdx.x, a.share.at + query, 4);
         }
 
         INLINE void find_means() {
@@ -147,7 +150,7 @@ struct Attention {
         float sums[DV / 8][4] = {}, top[2] = {NEVER, NEVER}, mass[2] = {};
         stream((Keys<TILE>*)(&own + 1), 0, keys_seen(first), [&](Keys<TILE>& other, int at) {
             Scores s;
-            Cores::compare(s, own, other.k);
+            Cores::template compare<false>(s, own, other.k);
             Cores::await(s);
             finish_scores<false>(s, first, at);
 #pragma unroll
@@ -181,17 +184,21 @@ struct Attention {
     // Gives the weights of some queries and keys, and the gradients of their scores.
     template <bool owns_keys, class Known, class Seen>
     INLINE void derive(Scores& s, Scores& slopes, Known& known, Seen& seen, int first, int at) const {
-        if constexpr (owns_keys)
-            Cores::compare(s, seen.k, known.q), Cores::compare(slopes, seen.v, known.g);
-        else
-            Cores::compare(s, known.q, seen.k), Cores::compare(slopes, known.g, seen.v);
+        if constexpr (owns_keys) {
+            Cores::template compare<true>(s, seen.k, known.q);
+            Cores::template compare<true>(slopes, seen.v, known.g);
+        } else {
+            Cores::template compare<false>(s, known.q, seen.k);
+            Cores::template compare<false>(slopes, known.g, seen.v);
+        }
         Cores::await(s), Cores::await(slopes);
         finish_scores<owns_keys>(s, first, at);
 #pragma unroll
         for (int n = 0; n < TILE / 2; n++) {
             int query = owns_keys ? column_of(n / 4, n) : row_of(n % 4);
             float& score = s[n / 4][n % 4];
-            score = masked && score == NEVER ? 0 : quick_exp(score - known.lse[query]);
+            score = (masked || Cores::exact) && score == NEVER ? 0 : quick_exp(score - known.lse[query]);
+            if (owns_keys && Cores::exact) score *= known.share[query];
             slopes[n / 4][n % 4] = score * (slopes[n / 4][n % 4] - known.mean[query]);
         }
     }
@@ -200,16 +207,27 @@ struct Attention {
         int first = locate(block, queries, true);
         auto& own = *(Queries<OWN, true>*)scratch;
         own.fetch(*this, first);
-        float sums[D / 8][4] = {};
+        float sums[D / 8][4] = {}, mass[2] = {}, shares[2] = {1, 1};
         stream((Keys<TILE>*)(&own + 1), 0, keys_seen(first), [&](Keys<TILE>& other, int at) {
             if (at == 0) own.find_means();
             Scores s, slopes;
             derive<false>(s, slopes, own, other, first, at);
+#pragma unroll
+            for (int n = 0; n < TILE / 2 * Cores::exact; n++) mass[n / 2 % 2] += s[n / 4][n % 4];
             Weights rounded(slopes);
             Cores::mix(sums, rounded, other.k);
             Cores::await(sums);
         });
-        store<D>(to_q, sums, first, queries, d, scale, scale);
+        if constexpr (Cores::exact) {
+            within_warp(mass, 1, 4, [](float x, float y) { return x + y; });
+#pragma unroll
+            for (int r = 0; r < 2; r++) {
+                int row = first + row_of(2 * r);
+                if (mass[r] != 0) shares[r] = 1 / mass[r];
+                if (row < queries && threadIdx.x % 4 == 0) share.at[row] = shares[r];
+            }
+        }
+        store<D>(to_q, sums, first, queries, d, scale * shares[0], scale * shares[1]);
         if (in_turn && threadIdx.x < OWN && first + threadIdx.x < queries)
             mean.at[first + threadIdx.x] = own.mean[threadIdx.x];
     }

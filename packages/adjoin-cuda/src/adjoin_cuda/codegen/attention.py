@@ -19,7 +19,8 @@ class Attention(NamedTuple):
     """Attention in half precision or float32. Rows are whole, aligned 16-byte vectors, and a mask is bool."""
 
     part: Literal["forward", "gradients", "queries", "keys"]
-    """The gradients are one launch, or for less work in all, those of the queries and then of the keys."""
+    """The gradients are one launch, or for less work in all, those of the queries and then of the keys.
+    float32 has only the second way."""
     dtype: DType
     batch: int
     heads: int
@@ -35,7 +36,7 @@ class Attention(NamedTuple):
 
 def generate(work: Attention, target: Target, generic: bool) -> Routine:
     names = [name for name, _ in work.arrays]
-    kinds = {"lse": dtypes.float32, "mean": dtypes.float32, "mask": dtypes.bool}
+    kinds = dict.fromkeys(("lse", "mean", "share"), dtypes.float32) | {"mask": dtypes.bool}
     code = Code([kinds.get(name, work.dtype) for name in names], generic, dtypes.int32)
     floats, in_turn = work.dtype is dtypes.float32, work.part in ("queries", "keys")
     groups = target.arch == hopper.ARCH and min(work.sizes) > 32 and not floats
@@ -59,8 +60,8 @@ def generate(work: Attention, target: Target, generic: bool) -> Routine:
     query, value = (4 * (size + 4) if floats else 2 * power_of_two(size) for size in (d, dv))
     query_blocks, key_blocks = (heads * ceil_div(n, OWN) for n in (work.queries, work.keys))
     streamed_keys = 2 * _aligned(tile * (query + value))
-    for_queries = _aligned(OWN * (query + 2 * value + 8)) + streamed_keys
-    streamed_queries = 2 * _aligned(tile * (query + value + 8) + (1 if in_turn else tile) * value)
+    for_queries = _aligned(OWN * (query + 2 * value + 12)) + streamed_keys
+    streamed_queries = 2 * _aligned(tile * (query + value + 12) + (1 if in_turn else tile) * value)
     for_keys = _aligned(OWN * (query + value)) + streamed_queries
     if work.part == "gradients":
         first = code.count(key_blocks)

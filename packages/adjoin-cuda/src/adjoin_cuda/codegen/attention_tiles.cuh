@@ -48,6 +48,7 @@ struct Tile {
 template <bool is_bfloat16>
 struct InHalves {
     using Element = u16;
+    static constexpr bool exact = false;
     template <int ROWS, int WIDTH>
     using Rows = Tile<ROWS, WIDTH>;
 
@@ -83,7 +84,7 @@ struct ByWarps : InHalves<is_bfloat16>, AtOnce {
     static constexpr Mma mma = is_bfloat16 ? mma_bfloat16 : mma_float16;
 
     // s = the warp's rows of `own`, times `other` transposed.
-    template <int OWN, int ROWS, int WIDTH>
+    template <bool swapped, int OWN, int ROWS, int WIDTH>
     static INLINE void compare(float (&s)[ROWS / 8][4], Tile<OWN, WIDTH>& own, Tile<ROWS, WIDTH>& other) {
         constexpr int LINE = Tile<ROWS, WIDTH>::LINE;
         u32 a[4], b[4];
@@ -120,6 +121,7 @@ struct ByWarps : InHalves<is_bfloat16>, AtOnce {
 // they are NaN where an operand is infinite.
 struct InFloats : AtOnce {
     using Element = float;
+    static constexpr bool exact = true;
 
     template <int ROWS, int WIDTH>
     struct Rows {
@@ -133,8 +135,9 @@ struct InFloats : AtOnce {
     struct Split {
         u32 high[4], low[4];
 
+        // The factor all but rounds. Unlike an addition to the bits, it keeps NaN and never overflows.
         INLINE void set(int i, float x) {
-            high[i] = bitcast<u32>(x * 1.00035f) & 0xffffe000;  // all but rounded, and NaN stays NaN
+            high[i] = bitcast<u32>(__fmul_rz(x, 1.00035f)) & 0xffffe000;
             low[i] = bitcast<u32>(x - bitcast<float>(high[i]));
         }
 
@@ -152,13 +155,17 @@ struct InFloats : AtOnce {
     struct Sums {
         float large[2][4] = {}, small[2][4] = {};
 
+        // With `swapped`, the sums round as they do for `b` times `a`.
+        template <bool swapped>
         INLINE void add(const Split& a, const Split& b) {
             auto multiply = [](float (&c)[2][4], const u32 (&x)[4], const u32 (&y)[4]) {
                 mma_tf32(c[0], x[0], x[1], x[2], x[3], y[0], y[2]);
                 mma_tf32(c[1], x[0], x[1], x[2], x[3], y[1], y[3]);
             };
             float part[2][4] = {};  // the cores round sums toward zero, so the total is kept outside them
-            multiply(small, a.low, b.high), multiply(part, a.high, b.high), multiply(small, a.high, b.low);
+            multiply(small, swapped ? a.high : a.low, swapped ? b.low : b.high);
+            multiply(part, a.high, b.high);
+            multiply(small, swapped ? a.low : a.high, swapped ? b.high : b.low);
 #pragma unroll
             for (int n = 0; n < 8; n++) large[n / 4][n % 4] += part[n / 4][n % 4];
         }
@@ -182,7 +189,7 @@ struct InFloats : AtOnce {
     static INLINE float widen(float x) { return x; }
     static INLINE void put(float* target, float x, float y) { *(Pack<float, 2>*)target = {{x, y}}; }
 
-    template <int OWN, int ROWS, int WIDTH>
+    template <bool swapped, int OWN, int ROWS, int WIDTH>
     static INLINE void compare(float (&s)[ROWS / 8][4], Rows<OWN, WIDTH>& own, Rows<ROWS, WIDTH>& other) {
         Sums sums[ROWS / 16];
         Split a, b;
@@ -190,7 +197,7 @@ struct InFloats : AtOnce {
         for (int at = 0; at < WIDTH; at += 8) {
             a.load(own, threadIdx.x / 32 * 16, at);
 #pragma unroll
-            for (int j = 0; j < ROWS / 16; j++) b.load(other, 16 * j, at), sums[j].add(a, b);
+            for (int j = 0; j < ROWS / 16; j++) b.load(other, 16 * j, at), sums[j].template add<swapped>(a, b);
         }
 #pragma unroll
         for (int n = 0; n < ROWS / 2; n++) s[n / 4][n % 4] = sums[n / 8][n % 8];
@@ -207,7 +214,7 @@ struct InFloats : AtOnce {
                 Split b;
 #pragma unroll
                 for (int i = 0; i < 4; i++) b.set(i, corner[(8 * j + i / 2) * other.LINE + at + i % 2 * 8]);
-                sums.add(weights.at[j], b);
+                sums.add<false>(weights.at[j], b);
             }
 #pragma unroll
             for (int n = 0; n < 8; n++) totals[at / 8 + n / 4][n % 4] += sums[n];
@@ -219,7 +226,7 @@ struct InFloats : AtOnce {
 // Four warps multiply 64 rows together. The other side has 64 rows too, and widths are multiples of 64.
 template <bool is_bfloat16>
 struct ByGroups : InHalves<is_bfloat16> {
-    template <int WIDTH>
+    template <bool swapped, int WIDTH>
     static INLINE void compare(float (&s)[8][4], Tile<BOX, WIDTH>& own, Tile<BOX, WIDTH>& other) {
         open_batch();
 #pragma unroll

@@ -119,9 +119,7 @@ class Point:
     def _evaluate(self, node: Expr) -> list[str]:
         dtype, count = self.dtype(node), self.width if self._varies(node) else 1
         if node.op == "const":
-            # Those of hashes never change, and as literals they halve the work of a random number.
-            is_fixed = dtype in (dtypes.uint32, dtypes.uint64)
-            return [(scalars.literal if is_fixed else self.code.number)(node.attr, dtype)]
+            return [self.code.number(node.attr, dtype)]
         if node.op == "axis":
             return [self.code.let(dtype, f"{self.positions[node.attr]} + {i}") for i in range(count)]
         args = [self._home(arg).known[arg] for arg in node.args]
@@ -142,6 +140,12 @@ class Point:
             return scalars.convert(args[0], source, node.dtype)
         if node.op == "bitcast":
             return f"bitcast<{scalars.ctype(node.dtype)}, {scalars.ctype(source)}>({args[0]})"
+        if source is dtypes.uint64 and self.code.generic:  # knowing this much halves a random number's work
+            for i, arg in enumerate(node.args):
+                if arg.op == "const" and node.op == "shr" and i == 1 and arg.attr == 32:
+                    args[i] = "32"
+                elif arg.op == "const" and node.op == "mul" and arg.attr < 2**32:
+                    args[i] = f"u32({args[i]})"
         if source is dtypes.int64:
             if all(self.dtype(x) is not dtypes.int64 for x in (node, *node.args)):
                 source = dtypes.int32

@@ -74,10 +74,13 @@ def _var(
 
 @rule("argmax")
 def _argmax(w: Writer, out: Array, x: Array, *, op: str, axes: Sequence[int], keepdims: bool) -> str | None:
-    if len(axes) != 1 or x.dtype is dtypes.uint64:
+    if len(axes) != 1:
         return None
     along = {"axis": axes[0], "keepdims": int(keepdims)}
-    best = w.op("ArgMax" if op == "argmax" else "ArgMin", w.wide(x), **along)
+    keys = w.wide(x)
+    if x.dtype is dtypes.uint64:  # runtimes lack it, and flipping the top bit keeps the order
+        keys = w.op("BitwiseXor", w.cast(x, x.dtype, dtypes.int64), w.constant(-(2**63)))
+    best = w.op("ArgMax" if op == "argmax" else "ArgMin", keys, **along)
     if not x.dtype.is_float:
         return best
     is_nan = w.op("IsNaN", w.wide(x))

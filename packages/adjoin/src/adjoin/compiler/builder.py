@@ -24,7 +24,7 @@ from adjoin.compiler.cuts import Cut, choose_cut, outline
 from adjoin.compiler.index import Index, unravel
 from adjoin.compiler.stages import Array, Body, Call, Position, Read, Region, Stage, covers, start_in_parent
 from adjoin.core.device import Device
-from adjoin.core.dtypes import DType, uint8
+from adjoin.core.dtypes import DType, float32, float64, uint8
 from adjoin.core.graph import Attrs, Graph, Interpreter
 from adjoin.core.value import Shape, Spec, Value, dense_strides
 from adjoin.partial import stepwise
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 UNROLLED = 9
 """Reductions up to this length, such as pooling windows, are written out term by term."""
+_FEW_ROUNDINGS = 2**14
 
 
 class Builder(Interpreter):
@@ -104,6 +105,16 @@ class Builder(Interpreter):
     def copy(self, x: Value, strides: Strides | None = None) -> Value:
         """`x` in a new array, contiguous unless dense `strides` are given."""
         return self.copy_into(self.empty(x.spec.shape, x.spec.dtype, strides), x)
+
+    def converted(self, x: Value, dtype: DType) -> Value:
+        if x.spec.dtype is dtype:
+            return x
+        return self.fill(self.like(x.spec.shape, dtype, [x]), lambda read, at: cast(read(x, at), dtype), [x])
+
+    def widened_for(self, x: Value, count: int) -> Value:
+        """`x`, in float64 if `count` roundings may all lean one way, as in a scatter or a product."""
+        is_long = x.spec.dtype is float32 and count > _FEW_ROUNDINGS
+        return self.converted(x, float64) if is_long and float64 in self.device.backend.dtypes else x
 
     def laid_out(self, x: Value, strides: Strides | None = None) -> Value:
         """As `copy`, unless `x` is aligned and has those strides already."""

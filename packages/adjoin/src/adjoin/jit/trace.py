@@ -12,7 +12,7 @@ from adjoin.core.interrupts import uninterrupted
 from adjoin.core.outside import StateTracer
 from adjoin.core.tensor import LEAF, Tensor
 from adjoin.core.value import Value
-from adjoin.jit.assembly import Assembly, Part
+from adjoin.jit.assembly import Assembly, Part, Step
 from adjoin.jit.backward import Backward, CompiledEntry
 from adjoin.jit.guard import Guard
 from adjoin.jit.marks import Marks
@@ -65,8 +65,8 @@ class Trace:
         """`copies` are the parts of the arguments that are no tensors, as the traced call got them."""
         self.reason = ""
         self._copies = {id(part): (i, part) for i, part in enumerate(copies) if nest.container(part)}
-        self._gives_back = False
-        """Whether the call returns or stores a container that is among its arguments."""
+        self._given_back: set[int] = set()
+        """The ids of what the call returns or stores that is, or holds, a container among its arguments."""
         self.has_run = False
         self.snapshot = watch.before()
         self.data_changes: dict[str, tuple[object, object] | None] = dict.fromkeys(watch.changed_data())
@@ -112,6 +112,7 @@ class Trace:
         outputs = self._made + [tracer.resolve(tensor) for tensor in assigned]
         numbers = known | {tensor: len(found) + len(self.hidden) + i for i, tensor in enumerate(self._made)}
         self._steps, self._result = assembly.steps(numbers), assembly.position(returned, numbers)
+        self._first_steps = assembly.first_steps(numbers, self._given_back) if self._given_back else []
         self.writes = [(place, key, assembly.position(value, numbers)) for place, key, value in writes]
         self._marks = Marks(self._made if self.repeatable else [], numbers) or None
         self._first_writes = [(known[t], op) for t, op in tracer.first_writes.items() if t in known]
@@ -156,7 +157,7 @@ class Trace:
         if isinstance(value, Enum):
             return nest.Branch(_outside, ({0: value}, 0), ())
         if id(value) in self._copies and value is not _EMPTY:
-            self._gives_back = True
+            self._given_back.add(id(value))
             return nest.Branch(_argument, self._copies[id(value)][0], ())
         if id(value) in self.snapshot.seen and not isinstance(value, tuple):
             number = self.snapshot.seen[id(value)][0]
@@ -182,7 +183,8 @@ class Trace:
             original = copy.deepcopy(value, shared | {key: part for key, (_, part) in held.items()})
         except TypeError as error:
             raise TraceError(f"a compiled function cannot return what it cannot copy: {error}") from None
-        self._gives_back |= bool(held)
+        if held:
+            self._given_back.add(id(value))
         return nest.Branch(_copied, (original, shared, {key: i for key, (i, _) in held.items()}), ())
 
     def _find_origins(
@@ -259,10 +261,10 @@ class Trace:
         """The first run, which gives the tensors of the traced call their data. Gives the call's result."""
         tensors = [*arguments, *self.guard.tensors]
         self._hand_out(self.executable.run(tensors) if self.executable else (), tensors, self._made)
-        self._made, self.has_run = [], True
+        steps, self._first_steps, self._made, self.has_run = self._first_steps, [], [], True
         if self.repeatable and self.writes:
             self._find_substitutions(roots, tensors)
-        return self._assemble(tensors, given) if self._gives_back else result
+        return self._assemble(steps, tensors, given) if steps else result
 
     def _find_substitutions(self, roots: Mapping[str, Any], tensors: Sequence[Tensor]) -> None:
         # If the writes lead to a like state (`self.h = h`), each replay can bring the guard up to date.
@@ -332,13 +334,17 @@ class Trace:
             self._hand_out(values, objects)
         if self._marks is not None:
             self._marks.apply(objects)
-        return self._assemble(objects, given) if self._steps or self.writes else objects[self._result]
+        return (
+            self._assemble(self._steps, objects, given)
+            if self._steps or self.writes
+            else objects[self._result]
+        )
 
-    def _assemble(self, objects: list[Any], given: Sequence[Any]) -> Any:
+    def _assemble(self, steps: Sequence[Step], objects: list[Any], given: Sequence[Any]) -> Any:
         """Builds, around a run's tensors, what the call stores and returns."""
         guard = self.guard
         objects.append(given)
-        for join, extra, parts in self._steps:
+        for join, extra, parts in steps:
             objects.append(join(extra, list(map(objects.__getitem__, parts))))
         for number, key, position in self.writes:
             place = guard.places[number]

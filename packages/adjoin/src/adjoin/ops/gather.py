@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from adjoin.backend import Expr, cast
+from adjoin.backend import Expr
 from adjoin.compiler.builder import Builder
 from adjoin.compiler.index import Index
 from adjoin.compiler.stages import Position, Read
@@ -18,9 +18,6 @@ from adjoin.ops.creation import as_operands, iota, zeros, zeros_like
 from adjoin.ops.elementwise import to_dtype, where, widened
 from adjoin.ops.shapes import as_axis, broadcast, integers, replaced
 from adjoin.ops.views import broadcast_to, moveaxis
-
-_SHORT_SUM = 2**14
-"""A scatter adds its terms one by one, and all may land on one row. More than this many add in float64."""
 
 
 @Primitive
@@ -49,15 +46,11 @@ def _(g: Tensor, out: Tensor, x: Tensor, *indices: Tensor, batch: int = 0) -> Te
 def _scatter(build: Builder, target: Value, index: Value, source: Value, *, accumulate: bool) -> Value:
     if claimed := build.claim("scatter", [target, index, source], [target.spec], {"accumulate": accumulate}):
         return claimed[0]
-    is_long = accumulate and target.spec.dtype is dtypes.float32 and index.spec.shape[1] > _SHORT_SUM
-    if not (is_long and dtypes.float64 in build.device.backend.dtypes):
-        return build.scatter(target, index, source, accumulate)
-
-    def converted(x: Value, dtype: DType) -> Value:
-        return build.fill(build.empty(x.spec.shape, dtype), lambda read, at: cast(read(x, at), dtype), [x])
-
-    total = build.scatter(converted(target, dtypes.float64), index, converted(source, dtypes.float64), True)
-    return converted(total, dtypes.float32)
+    count = index.spec.shape[1] * accumulate  # terms are added one by one, and all may land on one row
+    total = build.scatter(
+        build.widened_for(target, count), index, build.widened_for(source, count), accumulate
+    )
+    return build.converted(total, target.spec.dtype)
 
 
 @_scatter.gradient

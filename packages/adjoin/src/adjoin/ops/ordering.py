@@ -91,14 +91,14 @@ def _picked(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
 def argsort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The positions that sort `x` along `axis`. Ties always keep their order, and NaN counts as largest."""
     require_tensors("argsort", x)
-    return _argsort(x, axis=as_axis("argsort", axis, x.ndim), descending=descending)
+    return _argsort(x, axis=as_axis("argsort", axis, x.ndim), descending=bool(descending))
 
 
 def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """`x` sorted along `axis`. NaN counts as largest."""
     require_tensors("sort", x)
     axis = as_axis("sort", axis, x.ndim)
-    return _picked(x, _argsort(x, axis=axis, descending=descending), axis=axis)
+    return _picked(x, _argsort(x, axis=axis, descending=bool(descending)), axis=axis)
 
 
 class TopK(NamedTuple):
@@ -118,7 +118,7 @@ def topk(x: Tensor, k: int, /, *, axis: int = -1, largest: bool = True) -> TopK:
     (k,), axis = integers("topk", [k]), as_axis("topk", axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:
         raise ValueError(f"topk: axis {axis} of shape {x.shape} does not have k={k} elements")
-    indices = _topk(x, k=k, axis=axis, largest=largest)
+    indices = _topk(x, k=k, axis=axis, largest=bool(largest))
     return TopK(_picked(x, indices, axis=axis), indices)
 
 

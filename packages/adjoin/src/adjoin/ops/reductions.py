@@ -18,13 +18,13 @@ from adjoin.ops.shapes import as_axes, replaced
 from adjoin.ops.views import broadcast_to, narrow
 
 AxisTuple = tuple[int, ...]
-_SHORT_PRODUCT = 2**14
 
 
 @Primitive
 def reduce(build: Builder, x: Value, *, kind: str, axes: AxisTuple, split: bool = True) -> Value:
     """One of the IR's reductions. The axes stay, with size 1."""
-    return build.reduce(kind, [x], axes, split)
+    terms = build.widened_for(x, math.prod(x.spec.shape[axis] for axis in axes)) if kind == "prod" else x
+    return build.converted(build.reduce(kind, [terms], axes, split), x.spec.dtype)
 
 
 @reduce.gradient
@@ -82,11 +82,7 @@ def sum_type(op: str, x: Tensor, dtype: DType | None) -> DType:
 @Composite
 def _sum(x: Tensor, *, kind: str, axes: AxisTuple, keepdims: bool, dtype: DType | None) -> Tensor:
     dtype = sum_type(kind, x, dtype)
-    # The roundings of factors near 1 lean one way: in float32, ten million of them can add up to 1%.
-    is_long = kind == "prod" and dtype.is_float and count(x, axes) > _SHORT_PRODUCT
-    wide = dtypes.float64 if is_long and dtypes.float64 in x.device.backend.dtypes else dtype.wide
-    result = reduce(to_dtype(to_dtype(x, dtype.wide), wide), kind=kind, axes=axes)
-    return _dropped(to_dtype(result, dtype), axes, keepdims)
+    return _dropped(to_dtype(reduce(to_dtype(x, dtype.wide), kind=kind, axes=axes), dtype), axes, keepdims)
 
 
 def sum(x: Tensor, /, axis: Axes = None, *, dtype: DType | None = None, keepdims: bool = False) -> Tensor:
