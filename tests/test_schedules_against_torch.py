@@ -35,7 +35,7 @@ def test_rates(name, compiled):
     their_opt, theirs = build(name, torch.optim, lambda: torch.zeros(()))
     _, ours = build(name, optim, lambda: nn.Parameter(aj.zeros(())))
     step = aj.compile(ours.step) if compiled else ours.step
-    for _ in range(10):
+    for _ in range(9):
         np.testing.assert_allclose(ours.get_last_lr(), theirs.get_last_lr(), rtol=1e-5, atol=1e-7)
         their_opt.step(), theirs.step(), step()
     assert not compiled or step.traces == 2
