@@ -365,10 +365,9 @@ def test_memory_stays_flat_with_changing_batch_sizes(compiled, device):
         for i in range(steps):
             trainer.opt.lr = 1 / (1000 + i)
             loss = trainer.step(batches[i % 4][:])
-        assert gc.collect() == 0
         assert np.isfinite(loss.item())
         used, _, cached = device.memory()
-        gc.collect()  # the lists of free objects would count, and a class that wgpu makes for a read
+        assert gc.collect() == 0  # it also empties the lists of free objects, which would count
         return used + cached, sys.getallocatedblocks()
 
     for x in batches * 2:

@@ -38,6 +38,7 @@ def test_rates(name, compiled):
     for _ in range(9):
         np.testing.assert_allclose(ours.get_last_lr(), theirs.get_last_lr(), rtol=1e-5, atol=1e-7)
         their_opt.step(), theirs.step(), step()
+    np.testing.assert_allclose(ours.get_last_lr(), theirs.get_last_lr(), rtol=1e-5, atol=1e-7)
     assert not compiled or step.traces == 2
 
     _, resumed = build(name, optim, lambda: nn.Parameter(aj.zeros(())))
