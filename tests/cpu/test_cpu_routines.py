@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from sort_cases import keys, order_of
 
 from adjoin.backend import Operand, dtypes
 from adjoin_cpu.codegen import generate
@@ -29,18 +30,6 @@ def run(cpu, op, inputs, result, **attrs):
     return np.lib.stride_tricks.as_strided(flat, result.shape, result.strides)
 
 
-def keys(dtype, shape):
-    """Any bits at all, with many repeats, and for floats both zeros and both infinities."""
-    rng = np.random.default_rng(0)
-    if dtype is dtypes.bool:
-        return rng.random(shape) < 0.5
-    values = rng.integers(0, 256, (shape[-1] + 6) * dtype.itemsize, np.uint8).view(dtype.numpy)
-    values[:6] = (
-        [0.0, -0.0, np.inf, -np.inf, np.nan, -np.nan] if dtype.is_float else [0, 1, 2, 3, *dtype.limits]
-    )
-    return rng.choice(values, shape)
-
-
 @pytest.mark.parametrize("dtype", dtypes.ALL, ids=str)
 @pytest.mark.parametrize(
     ("rows", "length", "count"),
@@ -57,8 +46,6 @@ def keys(dtype, shape):
 )
 def test_sorting(generic, dtype, rows, length, count):
     x = keys(dtype, (rows, length))
-    with np.errstate(invalid="ignore"):
-        ranks = np.unique(x.astype(dtype.wide.numpy), return_inverse=True)[1].reshape(x.shape)
     for descending in False, True:
         got = run(
             generic,
@@ -68,9 +55,7 @@ def test_sorting(generic, dtype, rows, length, count):
             count=count,
             descending=descending,
         )
-        np.testing.assert_array_equal(
-            got, np.argsort(-ranks if descending else ranks, kind="stable")[:, :count]
-        )
+        np.testing.assert_array_equal(got, order_of(x, descending)[:, :count])
 
 
 @pytest.mark.parametrize("low_bits", [3, 20, 40, 62])

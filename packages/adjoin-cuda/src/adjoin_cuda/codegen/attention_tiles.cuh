@@ -157,10 +157,9 @@ struct InFloats : AtOnce {
 
         // With `swapped`, the sums round as they do for `b` times `a`.
         template <bool swapped>
-        INLINE void add(const Split& a, const Split& b) {
-            auto multiply = [](float (&c)[2][4], const u32 (&x)[4], const u32 (&y)[4]) {
-                mma_tf32(c[0], x[0], x[1], x[2], x[3], y[0], y[2]);
-                mma_tf32(c[1], x[0], x[1], x[2], x[3], y[1], y[3]);
+        INLINE void add(Split& a, Split& b) {
+            auto multiply = [](float (&c)[2][4], u32 (&x)[4], u32 (&y)[4]) {
+                multiply_16<mma_tf32>(c[0], c[1], x, y);
             };
             float part[2][4] = {};  // the cores round sums toward zero, so the total is kept outside them
             multiply(small, swapped ? a.high : a.low, swapped ? b.low : b.high);

@@ -95,11 +95,8 @@ class Staged:
         count, length = self._lines(frame.tiling)[which]
         per_line, last = length // _PIECE, shape.kernel.reduced[-1]
         reused = len(side.axes) + len(shape.inner_axes) > 2  # such as a convolution's windows, which overlap
-        access, may_end_early = (
-            side.load.attr,
-            last != self._extents[-1] or (code.generic and any(self._along)),
-        )
-        end = ""
+        may_end_early = last != self._extents[-1] or (code.generic and any(self._along))
+        access, end = side.load.attr, ""
         if along and may_end_early:
             reach = sum(max(stride, 0) * (n - 1) for stride, n in zip(access.strides, shape.kernel.shape))
             end = f", a.p{access.buffer} + {code.number(access.offset + reach + 1)}"

@@ -55,10 +55,10 @@ class LRScheduler:
         """The number of steps so far."""
         return int(self._count) if self._known is None else self._known
 
-    def _go_to(self, step: int) -> None:
+    def _go_to(self, step: int, rates: Sequence[float] = ()) -> None:
         groups = self.optimizer.param_groups
-        for group, base in zip(groups, self.base_lrs):
-            group["lr"] = self.rate(base, step)
+        for group, rate in zip(groups, rates or [self.rate(base, step) for base in self.base_lrs]):
+            group["lr"] = rate
         self._count = aj.asarray(step, device=groups[0].rate.device)
         self._known: int | None = step  # saves waiting for the device
 
@@ -91,13 +91,14 @@ class LRScheduler:
         step, bases = entries(self, state, "last_epoch", "base_lrs")
         step, bases = int(step), [float(base) for base in bases]
         # A compiled step works out its rates on the device, which may round them otherwise than `rate` does.
-        rates = [float(rate) for rate in state.get("lrs") or [self.rate(base, step) for base in bases]]
-        for count in {len(bases), len(rates)} - {len(self.base_lrs)}:
-            raise ValueError(f"load_state_dict: the state is for {count} groups, not {len(self.base_lrs)}")
+        rates = [float(rate) for rate in state.get("lrs") or ()]
+        for count in len(bases), len(rates or bases):
+            if count != len(self.base_lrs):
+                raise ValueError(
+                    f"load_state_dict: the state is for {count} groups, not {len(self.base_lrs)}"
+                )
         self.base_lrs = bases
-        self._go_to(step)
-        for group, rate in zip(self.optimizer.param_groups, rates):
-            group["lr"] = rate
+        self._go_to(step, rates)
 
 
 def _positive(schedule: LRScheduler, name: str, steps: int) -> int:

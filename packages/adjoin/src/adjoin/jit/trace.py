@@ -178,13 +178,12 @@ class Trace:
             )
         shared = {key: item for key, (_, item) in self.snapshot.seen.items()}
         try:
-            copy.deepcopy(value, met := dict(shared))
-            held = {key: entry for key, entry in self._copies.items() if key in met}
-            original = copy.deepcopy(value, shared | {key: part for key, (_, part) in held.items()})
+            original = copy.deepcopy(value, met := dict(shared))
+            if held := {key: entry for key, entry in self._copies.items() if key in met}:
+                original = copy.deepcopy(value, shared | {key: part for key, (_, part) in held.items()})
+                self._given_back.add(id(value))
         except TypeError as error:
             raise TraceError(f"a compiled function cannot return what it cannot copy: {error}") from None
-        if held:
-            self._given_back.add(id(value))
         return nest.Branch(_copied, (original, shared, {key: i for key, (i, _) in held.items()}), ())
 
     def _find_origins(

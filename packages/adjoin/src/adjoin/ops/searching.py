@@ -114,12 +114,12 @@ def _distinct(x: Tensor, *, wanted: tuple[str, ...]) -> list[Tensor]:
     ordered = gather(flat, order)
     is_new = pad(ordered[1:] != ordered[:-1], [(1, 0)], constant_values=True)
     starts, count = places_and_count.apply([is_new], {})
-    ranks = cumulative_sum(is_new) - 1
-    found = {
-        "index": gather(order, starts),
-        "inverse": scatter(zeros_like(order), ranks, [order], 0, accumulate=False).reshape(x.shape),
-        "counts": diff(pad(starts, [(0, 1)], constant_values=x.size)),
-    }
+    found = {"index": gather(order, starts)}
+    if "inverse" in wanted:
+        ranks = cumulative_sum(is_new) - 1
+        found["inverse"] = scatter(zeros_like(order), ranks, [order], 0, accumulate=False).reshape(x.shape)
+    if "counts" in wanted:
+        found["counts"] = diff(pad(starts, [(0, 1)], constant_values=x.size))
     return [count, *(found[name] for name in ("index", *wanted))]
 
 
